@@ -1,0 +1,81 @@
+"""Give a loader random numbers of its own.
+
+A collate function that draws from the global generators must give the same batch on every TP, PP and CP
+peer and after a resume, whatever else the process has drawn.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import random
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+
+def run_seed() -> int:
+    """The seed from `lightning.seed_everything`, or 0: what Lightning's own sampler uses."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+def mix(*parts: int | str) -> int:
+    """A 63-bit seed that depends on all parts, and is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed the GPU too
+
+
+class HostState:
+    """The state of Python's, NumPy's and torch's global generators at one moment."""
+
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy: Any = np.random.get_state()
+        self._torch = torch.default_generator.get_state()
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.default_generator.set_state(self._torch)
+
+    def same_as(self, other: HostState) -> bool:
+        return (
+            self._python == other._python
+            and self._numpy[2:] == other._numpy[2:]
+            and self._numpy[1].tobytes() == other._numpy[1].tobytes()
+            and torch.equal(self._torch, other._torch)
+        )
+
+
+class OwnRandomness:
+    """Inside this context the global generators follow `seed`, going on where the last entry stopped.
+
+    `draws` counts the watched entries that drew a number. The generators are shared by all threads,
+    so whoever reads ahead in one must know whether they are in use.
+    """
+
+    draws: ClassVar[int] = 0
+
+    def __init__(self, seed: int, *, watched: bool = True) -> None:
+        self._seed, self._watched = seed, watched
+        self._own: HostState | None = None
+
+    def __enter__(self) -> None:
+        self._outer = HostState()
+        if self._own is None:
+            seed_host(self._seed)
+            self._own = HostState()
+        else:
+            self._own.restore()
+
+    def __exit__(self, *_: object) -> None:
+        before, self._own = self._own, HostState()
+        if self._watched and before is not None and not before.same_as(self._own):
+            OwnRandomness.draws += 1
+        self._outer.restore()

@@ -1,0 +1,1 @@
+"""`MegatronStrategy`, and the pieces of Lightning that it replaces."""

@@ -1,0 +1,99 @@
+"""Get numbers from the ranks that know them to the loggers of all ranks."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from torchmetrics import Metric
+
+from nemo_datastep import live
+from nemo_datastep.feed.peers import Peers
+from nemo_datastep.feed.source import size_of
+from nemo_datastep.lightning.options import refuse
+
+
+@dataclass
+class _Call:
+    stage: int
+    value: Any
+    weight: Any
+    options: dict[str, Any]
+
+
+class StepLogs:
+    """Holds back `self.log` calls made inside a schedule, and makes them once on every rank after it.
+
+    Often only the last stage logs. Rank 0's loggers would then see nothing, a checkpoint monitor
+    would differ between ranks, and `sync_dist` would hang.
+    """
+
+    def __init__(self, module: pl.LightningModule, peers: Peers) -> None:
+        self._module, self._peers = module, peers
+        self._calls: defaultdict[str, list[_Call]] = defaultdict(list)
+        self.raw_batch: Any = None  # the microbatch being run, whose rows weigh a call without batch_size
+
+    @contextmanager
+    def held_back(self) -> Iterator[None]:
+        vars(self._module)["log"] = self._record
+        try:
+            yield
+        finally:
+            del vars(self._module)["log"]
+
+    def _record(self, name: str, value: Any, prog_bar: bool = False, **options: Any) -> None:
+        rank = live.current_rank()
+        if isinstance(value, Metric):
+            if rank.topology.world_size > 1:
+                raise refuse(f"logging the Metric '{name}' in a step", "log its sums with reduce_fx='sum'")
+            type(self._module).log(self._module, name, value, prog_bar, **options)
+        elif rank.tp == 0:
+            weight = options.pop("batch_size", None)
+            weight = (size_of(self.raw_batch)[0] or 1) if weight is None else weight
+            if rank.topology.world_size > 1:
+                value, weight = float(torch.as_tensor(value).detach()), float(weight)
+            shared = {k: v for k, v in options.items() if k not in ("sync_dist", "sync_dist_group", "rank_zero_only")}
+            self._calls[name].append(_Call(rank.stage, value, weight, {"prog_bar": prog_bar, **shared}))
+
+    def release(self) -> None:
+        if not self._peers.largest(len(self._calls))[0]:
+            return
+        everyone = self._peers.gather(dict(self._calls))
+        for name in sorted({name for calls in everyone for name in calls}):
+            calls = [call for calls in everyone for call in calls.get(name, [])]
+            latest = max(call.stage for call in calls)
+            calls = [call for call in calls if call.stage == latest]
+            value, weight = _reduce(calls)
+            self._module.log(name, value, batch_size=weight, **calls[0].options)
+
+
+def _reduce(calls: list[_Call]) -> tuple[Any, Any]:
+    how = calls[0].options.get("reduce_fx", "mean")
+    how, weight = getattr(how, "__name__", how), sum(call.weight for call in calls)
+    values = [call.value for call in calls]
+    if how in ("sum", "max", "min"):
+        return {"sum": sum, "max": max, "min": min}[how](values), weight  # type: ignore[operator]
+    # A rank with nothing to count may have logged 0/0.
+    return sum(call.value * call.weight / weight for call in calls if call.weight), weight
+
+
+class LateNumber:
+    """The newest value of a tensor that has reached the host, for a progress bar that must not wait."""
+
+    def __init__(self) -> None:
+        self._value: float | None = None
+        self._on_its_way: tuple[torch.Tensor, Any] | None = None
+
+    def update(self, tensor: torch.Tensor) -> float | None:
+        if not tensor.is_cuda:
+            return tensor.item()
+        if self._on_its_way is not None and self._on_its_way[1].query():
+            self._value, self._on_its_way = self._on_its_way[0].item(), None
+        if self._on_its_way is None:
+            self._on_its_way = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
+        return self._value

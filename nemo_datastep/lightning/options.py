@@ -1,0 +1,107 @@
+"""Read what the user's Trainer and module ask for, and refuse by name what cannot be honoured."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import lightning.pytorch as pl
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
+
+from nemo_datastep.megatron.chunks import ModelChunks, as_list
+from nemo_datastep.megatron.microbatches import DataStepFn
+from nemo_datastep.step.data_step import default_data_step
+
+_STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
+_SKIPPED_HOOKS = {
+    "backward": "megatron-core's schedule runs the backward pass",
+    "on_before_batch_transfer": "do this in a data_step",
+    "transfer_batch_to_device": "do this in a data_step",
+    "on_after_batch_transfer": "do this in a data_step",
+}
+_CALLBACKS = {
+    "GradientAccumulationScheduler": "the strategy's `microbatches` is the only accumulation",
+    "StochasticWeightAveraging": "it copies a model that is spread over ranks",
+    "WeightAveraging": "it copies a model that is spread over ranks",
+    "ModelPruning": "it replaces parameters that the gradient buffers hold",
+    "BaseFinetuning": "the trained parameters are fixed when the run starts; freeze them in configure_model",
+    "BatchSizeFinder": "it restarts the loop under the strategy's feet",
+    "LearningRateFinder": "it restarts the loop under the strategy's feet",
+    "OnExceptionCheckpoint": "a save needs all ranks, and an exception may reach only one",
+}
+
+
+def refuse(what: str, instead: str) -> ValueError:
+    return ValueError(f"MegatronStrategy does not support {what}: {instead}.")
+
+
+def check_options(trainer: pl.Trainer, module: pl.LightningModule) -> None:
+    strategy = trainer.strategy
+    if strategy.root_device.type not in ("cpu", "cuda"):
+        raise refuse(f"accelerator='{strategy.root_device.type}'", "use 'cuda' or 'cpu'")
+    if trainer.accumulate_grad_batches != 1:
+        raise refuse("accumulate_grad_batches", f"use MegatronStrategy(microbatches={trainer.accumulate_grad_batches})")
+    if trainer.overfit_batches:
+        raise refuse("overfit_batches", "use limit_train_batches with shuffle=False, or reuse_example_batch=True")
+    if getattr(strategy, "_layer_sync", None):
+        raise refuse("sync_batchnorm", "pipeline stages do not run the same layers")
+    if getattr(trainer, "_val_check_time_interval", None) is not None and trainer.world_size > 1:
+        raise refuse("a time as val_check_interval", "each rank has its own clock; give a number of steps")
+    if type(strategy.checkpoint_io) is not TorchCheckpointIO:
+        raise refuse(f"the plugin {type(strategy.checkpoint_io).__name__}", "megatron-core writes the checkpoints")
+    if not module.automatic_optimization:
+        raise refuse("automatic_optimization=False", "the strategy runs backward and the optimizer")
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        for base in type(callback).__mro__:
+            if base.__name__ in _CALLBACKS and base.__module__.startswith("lightning."):
+                raise refuse(f"the callback {base.__name__}", _CALLBACKS[base.__name__])
+    for owner in filter(None, (module, trainer.datamodule)):  # type: ignore[attr-defined]
+        for hook, instead in _SKIPPED_HOOKS.items():
+            if hasattr(owner, hook) and is_overridden(hook, owner):
+                raise refuse(f"{type(owner).__name__}.{hook}", instead)
+    for hook in _STEP_HOOKS:
+        if "dataloader_iter" in inspect.signature(getattr(module, hook)).parameters:
+            raise refuse(f"{hook}(self, dataloader_iter)", f"write {hook}(self, batch); it gets each cut microbatch")
+
+
+def data_step_of(module: pl.LightningModule) -> DataStepFn:
+    """The module's `data_step`: an attribute, a hyperparameter, a method or a class attribute."""
+    unbound = inspect.getattr_static(module, "data_step", None)
+    if inspect.isfunction(unbound):
+        required = [p for p in inspect.signature(unbound).parameters.values() if p.default is p.empty]
+        if sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in required) == 1:
+            return unbound  # fn(dataloader_iter) in the class body, which Python would bind to self
+    step = getattr(module, "data_step", None) or module.hparams.get("data_step") or default_data_step
+    if not callable(step) or isinstance(step, type):
+        raise TypeError(f"data_step must be a DataStep(...) or a function of dataloader_iter, not {step!r}.")
+    return step
+
+
+def model_of(module: pl.LightningModule) -> tuple[str, nn.Module]:
+    """The name and value of the module's Megatron model."""
+    found = [(name, child) for name, child in module.named_children() if _is_model(child)]
+    if len(found) != 1:
+        raise ValueError(
+            f"{type(module).__name__} must hold one Megatron model, and holds {len(found)}. Build it in "
+            "configure_model(): self.model = ModelChunks(build)."
+        )
+    inside = {id(parameter) for chunk in as_list(found[0][1]) for parameter in chunk.parameters()}
+    if outside := [name for name, p in module.named_parameters() if p.requires_grad and id(p) not in inside]:
+        raise refuse(f"the parameter '{outside[0]}' outside the model", "nothing would reduce its gradient; move it in")
+    return found[0]
+
+
+def _is_model(child: Any) -> bool:
+    return isinstance(child, ModelChunks) or hasattr(child, "set_input_tensor")
+
+
+def devices_were_chosen_for_the_user() -> bool:
+    """Whether the Trainer being built has `devices="auto"`, which Lightning has by now replaced with 1."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if type(frame.f_locals.get("self")).__name__ == "_AcceleratorConnector" and "devices" in frame.f_locals:
+            return bool(frame.f_locals["devices"] == "auto")
+        frame = frame.f_back
+    return False

@@ -1,0 +1,53 @@
+"""Backward, clipping and the optimizer step, handed to megatron-core."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from lightning.fabric.plugins.precision.utils import _DtypeContextManager
+from lightning.pytorch.plugins import Precision
+from megatron.core.optimizer import Float16OptimizerWithFloat16Params, FP32Optimizer, OptimizerConfig
+
+from nemo_datastep.lightning.options import refuse
+
+_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "bf16-true": torch.bfloat16}
+
+
+class MegatronPrecision(Precision):
+    """fp32, or Megatron's bf16: bf16 weights and activations, fp32 gradients and master weights."""
+
+    def __init__(self, chosen: Precision) -> None:
+        super().__init__()
+        if not type(chosen).__module__.startswith("lightning."):
+            raise refuse(f"the plugin {type(chosen).__name__}", "use precision='32-true' or 'bf16-mixed'")
+        if chosen.precision not in _DTYPES:
+            raise refuse(f"precision='{chosen.precision}'", "use '32-true' or 'bf16-mixed'")
+        self.precision, self.dtype = chosen.precision, _DTYPES[chosen.precision]
+        self._optimizer: Any = None
+
+    def module_init_context(self) -> AbstractContextManager[Any]:
+        return _DtypeContextManager(self.dtype) if self.dtype is torch.bfloat16 else nullcontext()
+
+    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
+        """Put the user's optimizer inside megatron-core's. Schedulers go on working on the inner one."""
+        bf16 = self.dtype is torch.bfloat16
+        config = OptimizerConfig(bf16=bf16, params_dtype=self.dtype, clip_grad=0.0)
+        if bf16:
+            self._optimizer = Float16OptimizerWithFloat16Params(optimizer, config, None, None)
+        else:
+            self._optimizer = FP32Optimizer(optimizer, config, None)
+
+    def backward(self, *_: Any, **__: Any) -> None:
+        # The schedule has run it. Its gradients sat in `main_grad`, out of reach of Lightning's zero_grad.
+        self._optimizer.prepare_grads()
+
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **_: Any) -> Any:
+        loss = self._wrap_closure(model, optimizer, closure)
+        self._optimizer.step_with_ready_grads()
+        return loss
+
+    def clip_grad_by_norm(self, optimizer: Any, clip_val: int | float) -> None:
+        self._optimizer.clip_grad_norm(clip_val)  # the norm of the whole model, not of this rank's part

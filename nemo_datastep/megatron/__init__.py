@@ -1,0 +1,27 @@
+"""What builds on megatron-core: its schedules, a loss, CP attention, process groups and the CPU stand-in."""
+
+import warnings
+
+# megatron-core says this from a dozen modules on every rank. The strategy says it once, where it matters.
+warnings.filterwarnings("ignore", message=r".*(Apex|Transformer ?Engine).* not ", module=r"megatron\.")
+warnings.filterwarnings("ignore", message="full scope is deprecated", module=r"megatron\.")  # its own default
+
+from nemo_datastep.megatron.attention import ContextParallelAttention, gpt_layer_spec  # noqa: E402
+from nemo_datastep.megatron.chunks import ModelChunks, init_weights, transformer_config  # noqa: E402
+from nemo_datastep.megatron.gpt import gpt_forward_step  # noqa: E402
+from nemo_datastep.megatron.loss import masked_sum, token_loss  # noqa: E402
+from nemo_datastep.megatron.run import parallel_run  # noqa: E402
+from nemo_datastep.megatron.state import rank_of  # noqa: E402
+
+__all__ = [
+    "ContextParallelAttention",
+    "ModelChunks",
+    "gpt_forward_step",
+    "gpt_layer_spec",
+    "init_weights",
+    "masked_sum",
+    "parallel_run",
+    "rank_of",
+    "token_loss",
+    "transformer_config",
+]

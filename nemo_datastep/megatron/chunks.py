@@ -1,0 +1,121 @@
+"""Build this process's part of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+from megatron.core.transformer import TransformerConfig
+from torch import nn
+
+from nemo_datastep import live
+from nemo_datastep.errors import LayoutError
+from nemo_datastep.feed.randomness import OwnRandomness, mix
+from nemo_datastep.megatron import state
+from nemo_datastep.topology import Rank
+
+_UNEVEN_STAGES = (
+    "pipeline_model_parallel_layout",
+    "num_layers_in_first_pipeline_stage",
+    "num_layers_in_last_pipeline_stage",
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+)
+
+
+def running_rank() -> Rank:
+    if (rank := state.process_rank()) is None:
+        raise LayoutError(
+            "megatron-core's groups do not exist yet. Build the model in LightningModule.configure_model(), "
+            "or inside `with parallel_run(...)`."
+        )
+    return rank
+
+
+def transformer_config(config_class: Any = TransformerConfig, **settings: Any) -> Any:
+    """A `TransformerConfig` with this run's layout and precision filled in, checked against the model's size.
+
+    The precision is torch's default dtype, which the strategy sets from `Trainer(precision=...)`.
+    """
+    size, vp = running_rank().topology, state.virtual_size()
+    layers, heads = settings.get("num_layers", 0), settings.get("num_attention_heads", 0)
+    if layers % (size.pp * vp) and not any(settings.get(name) for name in _UNEVEN_STAGES):
+        stages = f"pp={size.pp}" + (f" x vp={vp}" if vp > 1 else "")
+        raise LayoutError(f"The model's {layers} layers do not divide over {stages}. Change one of them.")
+    if heads % size.tp:
+        raise LayoutError(f"The model's {heads} attention heads do not divide over tp={size.tp}. Change one of them.")
+    dtype = torch.bfloat16 if settings.get("bf16") else settings.get("params_dtype", torch.get_default_dtype())
+    layout = {
+        "tensor_model_parallel_size": size.tp,
+        "pipeline_model_parallel_size": size.pp,
+        "context_parallel_size": size.cp,
+        "virtual_pipeline_model_parallel_size": vp if vp > 1 else None,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype is torch.bfloat16,
+    }
+    return config_class(**layout | settings)
+
+
+class ModelChunks(nn.ModuleList):
+    """This process's chunks of a model, one for each virtual stage. A call runs the chunk whose turn it is.
+
+    `build(pre_process=..., post_process=..., vp_stage=...)` makes one chunk, as in Megatron-LM.
+    """
+
+    def __init__(self, build: Callable[..., nn.Module]) -> None:
+        rank, vp_size = running_rank(), state.virtual_size()
+        super().__init__(
+            build(
+                pre_process=rank.is_first and vp == 0,
+                post_process=rank.is_last and vp == vp_size - 1,
+                vp_stage=vp if vp_size > 1 else None,
+            )
+            for vp in range(vp_size)
+        )
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return running_chunk(self)(*args, **kwargs)
+
+
+def running_chunk(model: nn.Module) -> Any:
+    return model[live.current_rank().vp] if isinstance(model, ModelChunks) else model
+
+
+def as_list(model: Any) -> list[Any]:
+    return list(model) if isinstance(model, (nn.ModuleList, list, tuple)) else [model]
+
+
+def sharded_state(chunk: Any) -> dict[str, Any]:
+    if not hasattr(chunk, "sharded_state_dict"):
+        raise TypeError(f"{type(chunk).__name__} has no sharded_state_dict(). Derive it from MegatronModule.")
+    return chunk.sharded_state_dict(metadata={"dp_cp_group": state.dp_cp_group()})
+
+
+@torch.no_grad()
+def init_weights(model: nn.Module, seed: int = 0) -> None:
+    """Draw every matrix anew from its global name, so that the weights are the same at every layout.
+
+    It uses the config's init methods. Biases and norms keep their values, which are constants.
+    """
+    for chunk in as_list(model):
+        config, shards = chunk.config, sharded_state(chunk)
+        trained = {parameter.untyped_storage().data_ptr() for parameter in chunk.parameters() if parameter.ndim > 1}
+        apply_factories(shards)
+        for shard in nested_values(shards):
+            if not isinstance(shard, ShardedTensor) or shard.data.untyped_storage().data_ptr() not in trained:
+                continue
+            layer_axes = shard.prepend_axis_num
+            whole = torch.empty(shard.global_shape[layer_axes:], dtype=torch.float32, device="cpu")
+            init = config.init_method
+            if shard.key.endswith(("linear_proj.weight", "linear_fc2.weight")):
+                init = config.output_layer_init_method
+            elif "embedding" in shard.key:
+                init = config.embedding_init_method
+            with OwnRandomness(mix(seed, shard.key, *map(int, shard.global_offset[:layer_axes])), watched=False):
+                init(whole)
+            starts = shard.global_offset[layer_axes:]
+            shard.data.copy_(whole[tuple(slice(a, a + n) for a, n in zip(starts, shard.data.shape, strict=True))])

@@ -1,0 +1,123 @@
+"""The CPU stand-in: lets megatron-core's real model, schedules and optimizer run without CUDA.
+
+They ask for "cuda" by name. Inside `stand_in()` such requests get the CPU; nothing else changes.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from megatron.core.tensor_parallel import random as megatron_random
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_CPU = torch.device("cpu")
+
+
+def _is_cuda(device: Any) -> bool:
+    if isinstance(device, torch.device):
+        return device.type == "cuda"
+    return type(device) is int or (isinstance(device, str) and device.startswith("cuda"))
+
+
+def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return tensor.to(*((_CPU, *args[1:]) if args and _is_cuda(args[0]) else args), **kwargs)
+
+
+def _type(tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if dtype is None:  # the optimizer insists on "torch.cuda.FloatTensor"
+        return tensor.type().replace("torch.", "torch.cuda.")
+    return tensor.type(dtype.replace(".cuda.", ".") if isinstance(dtype, str) else dtype, *args, **kwargs)
+
+
+def _device(*args: Any, **kwargs: Any) -> torch.device:
+    return _CPU if args and _is_cuda(args[0]) else torch.device(*args, **kwargs)
+
+
+def _stay(tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+    return tensor
+
+
+_REPLACED: dict[Any, Callable[..., Any]] = {
+    Tensor.cuda: _stay,
+    Tensor.pin_memory: _stay,
+    Tensor.to: _to,
+    Tensor.type: _type,
+    torch.device: _device,
+}
+
+
+class _CudaIsCpu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not kwargs:
+            return _REPLACED.get(func, func)(*args)
+        if _is_cuda(kwargs.get("device")):
+            kwargs = {**kwargs, "device": _CPU}
+        if kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
+        return _REPLACED.get(func, func)(*args, **kwargs)
+
+
+class _Stream:
+    """The CPU does its work in order, so there is never anything to wait for."""
+
+    def synchronize(self, *_: Any) -> None:
+        pass
+
+    wait_stream = wait_event = synchronize
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _get_rng_state(*_: Any, **__: Any) -> Tensor:
+    return torch.get_rng_state()
+
+
+def _set_rng_state(state: Tensor, *_: Any, **__: Any) -> None:
+    torch.set_rng_state(state)
+
+
+def _not_about_rng(record: logging.LogRecord) -> bool:
+    # Here the CPU's generator is the "GPU" one, so it is meant to change.
+    return "CPU RNG state changed" not in str(record.msg)
+
+
+@contextmanager
+def stand_in() -> Iterator[None]:
+    """Run CUDA-minded code on the CPU, in this thread. Everything is put back on exit."""
+    run_backward = torch.autograd._engine_run_backward
+
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        with _CudaIsCpu():  # torch leaves a mode while it handles a call, and backward is one call
+            return run_backward(*args, **kwargs)
+
+    cuda: dict[str, Any] = {
+        "is_available": lambda: False,
+        "current_device": lambda: 0,
+        "current_stream": lambda *_, **__: _Stream(),
+        "is_current_stream_capturing": lambda: False,
+        "set_device": _nothing,
+        "synchronize": _nothing,
+        "manual_seed": torch.default_generator.manual_seed,
+        "get_rng_state": _get_rng_state,
+        "set_rng_state": _set_rng_state,
+    }
+    rng_log = logging.getLogger(megatron_random.__name__)
+    with ExitStack() as stack:
+        stack.enter_context(patch.multiple(torch.cuda, **cuda))
+        stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))
+        stack.enter_context(patch.object(megatron_random, "_get_cuda_rng_state", _get_rng_state))
+        stack.enter_context(patch.object(megatron_random, "_set_cuda_rng_state", _set_rng_state))
+        rng_log.addFilter(_not_about_rng)
+        stack.callback(rng_log.removeFilter, _not_about_rng)
+        # megatron-core compiles its small fused functions, which takes minutes on a CPU and gains nothing.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_CudaIsCpu())
+        yield

@@ -1,0 +1,90 @@
+"""Run the data step on all of a step's microbatches before the schedule, where a failure can still be shared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from nemo_datastep import live
+from nemo_datastep.errors import BatchError
+from nemo_datastep.feed.randomness import OwnRandomness, mix
+from nemo_datastep.step import tree
+from nemo_datastep.step.data_step import PROFILER_RANGE, DataStep
+from nemo_datastep.topology import Rank
+
+DataStepFn = Callable[[Iterator[Any]], Any]
+
+
+@dataclass
+class Microbatch:
+    batch: Any
+    scope: live.Scope
+    index: int
+
+
+@dataclass
+class Prepared:
+    """Each chunk's microbatches, or the error that making them raised."""
+
+    by_chunk: list[list[Microbatch]] = field(default_factory=list)
+    error: Exception | None = None
+    copied: Any = None  # a CUDA event, if the copies were made on a side stream
+
+    def wait(self) -> None:
+        """Make the current stream wait for the copies. The host does not."""
+        if self.copied is None:
+            return
+        stream = torch.cuda.current_stream()
+        stream.wait_event(self.copied)
+        for microbatch in (one for chunk in self.by_chunk for one in chunk):
+            for value in tree.leaves(microbatch.batch).values():
+                if isinstance(value, torch.Tensor) and value.is_cuda:
+                    value.record_stream(stream)  # or its memory could go to the next copy while still in use
+
+
+def is_pure(data_step: DataStepFn) -> bool:
+    """Whether the step holds no user code, and so may run early and in another thread."""
+    return type(data_step).__module__.startswith("nemo_datastep.") and isinstance(data_step, DataStep)
+
+
+def prepare(
+    data_step: DataStepFn,
+    items: Sequence[Sequence[Any]],
+    ranks: Sequence[Rank],
+    *,
+    seed: int | None = None,
+    stream: Any = None,
+) -> Prepared:
+    """`items[c]` are the loader's items for the chunk at `ranks[c]`.
+
+    With `seed`, a user's step draws the same random numbers for a microbatch on every chunk and peer.
+    """
+    prepared, pure = Prepared(), is_pure(data_step)
+    try:
+        with torch.cuda.stream(stream) if stream is not None else nullcontext():
+            for rank, chunk_items in zip(ranks, items, strict=True):
+                prepared.by_chunk.append([])
+                for index, item in enumerate(chunk_items):
+                    with live.inside(live.Scope(rank)) as scope:
+                        batch = data_step(iter([item])) if pure else _call_users(data_step, item, seed, index)
+                    prepared.by_chunk[-1].append(Microbatch(batch, scope, index))
+            prepared.copied = stream and stream.record_event()
+    except Exception as error:
+        prepared.error = error
+    return prepared
+
+
+def _call_users(data_step: DataStepFn, item: Any, seed: int | None, index: int) -> Any:
+    randomness = nullcontext() if seed is None else OwnRandomness(mix(seed, index), watched=False)
+    try:
+        with randomness, torch.profiler.record_function(PROFILER_RANGE):
+            return data_step(iter([item]))
+    except StopIteration as stop:
+        raise BatchError(
+            "The data step asked for a second batch. It is called once for each microbatch, so it may "
+            "call next() once; combine batches in the loader."
+        ) from stop

@@ -1,0 +1,156 @@
+"""The only module that touches megatron-core's global `parallel_state`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+from unittest.mock import patch
+
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.utils import get_attr_wrapped_model
+
+from nemo_datastep.errors import LayoutError
+from nemo_datastep.feed.peers import Peers
+from nemo_datastep.topology import Rank, Topology
+
+
+def process_rank() -> Rank | None:
+    """This process's rank as far as the groups tell it, or `None` before they exist.
+
+    They know no model, so virtual chunks share their process's keys and the shapes count as fixed.
+    """
+    if not parallel_state.model_parallel_is_initialized():
+        return None
+    return _rank(
+        (parallel_state.get_tensor_model_parallel_world_size(), parallel_state.get_tensor_model_parallel_rank()),
+        (parallel_state.get_pipeline_model_parallel_world_size(), parallel_state.get_pipeline_model_parallel_rank()),
+        (parallel_state.get_context_parallel_world_size() or 1, parallel_state.get_context_parallel_rank()),
+        (parallel_state.get_data_parallel_world_size() or 1, parallel_state.get_data_parallel_rank()),
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _rank(tp: tuple[int, int], pp: tuple[int, int], cp: tuple[int, int], dp: tuple[int, int]) -> Rank:
+    topology = Topology(tp[0], pp[0], cp[0], dp[0], fixed_shapes=pp[0] > 1)
+    return topology.rank(tp=tp[1], pp=pp[1], cp=cp[1], dp=dp[1])
+
+
+def rank_of(model: Any) -> Rank:
+    """The rank of one model chunk, wrapped or not, from its own groups, config and virtual stage."""
+    while hasattr(model, "module"):
+        model = model.module
+    config = get_attr_wrapped_model(model, "config")
+    process, groups = process_rank() or Rank(), getattr(model, "pg_collection", None)
+    sizes, places = {}, {}
+    for axis in ("tp", "pp", "cp", "dp"):
+        group = getattr(groups, axis, None)
+        sizes[axis] = getattr(process.topology, axis) if group is None else group.size()
+        places[axis] = getattr(process, axis) if group is None else group.rank()
+    vp_size, vp = config.virtual_pipeline_model_parallel_size or 1, getattr(model, "vp_stage", None)
+    if vp_size > 1 and vp is None:
+        raise LayoutError(f"{type(model).__name__} is one of {vp_size} virtual chunks, so it needs `vp_stage`.")
+    topology = Topology(
+        **sizes,
+        vp=vp_size,
+        sequence_parallel=config.sequence_parallel,
+        mtp_stage=(vp or 0) * sizes["pp"] + places["pp"] if getattr(model, "mtp_process", False) else None,
+        fixed_shapes=sizes["pp"] > 1 and not config.variable_seq_lengths,
+    )
+    return Rank(topology, vp=vp or 0, device=None, **places)
+
+
+def cp_group() -> Any:
+    return parallel_state.get_context_parallel_group(check_initialized=False)
+
+
+def dp_cp_group() -> Any:
+    return parallel_state.get_data_parallel_group(with_context_parallel=True)
+
+
+def virtual_size() -> int:
+    return parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1
+
+
+def create_groups(topology: Topology, timeout: timedelta) -> None:
+    """Make megatron-core's groups, unless the ones that exist already have this layout."""
+    if (rank := process_rank()) is not None:
+        now = rank.topology
+        if (now.tp, now.pp, now.cp, virtual_size()) == (topology.tp, topology.pp, topology.cp, topology.vp):
+            return
+        destroy_groups()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=topology.tp,
+        pipeline_model_parallel_size=topology.pp,
+        virtual_pipeline_model_parallel_size=topology.vp if topology.vp > 1 else None,
+        context_parallel_size=topology.cp,
+        distributed_timeout_minutes=math.ceil(timeout.total_seconds() / 60),
+        create_gloo_process_groups=dist.get_backend() != "fake",
+    )
+
+
+def destroy_groups() -> None:
+    parallel_state.destroy_model_parallel()
+
+
+def world_peers() -> Peers:
+    return _peers(dist.group.WORLD)
+
+
+@functools.lru_cache(maxsize=1)
+def _peers(world: Any) -> Peers:
+    if dist.get_backend() == "fake":  # a capture, in which this is the only process
+        return Peers()
+    return Peers(world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo"))
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Stands in for a process group: it knows its size and this member, and cannot communicate."""
+
+    members: int
+    index: int
+
+    def size(self) -> int:
+        return self.members
+
+    def rank(self) -> int:
+        return self.index
+
+
+@contextmanager
+def pretending(rank: Rank) -> Iterator[None]:
+    """Make `parallel_state` answer as it would on `rank`.
+
+    The groups are replaced, not the getters, so that getters imported by name answer too.
+    """
+    size = rank.topology
+    dp, dp_cp = _Group(size.dp, rank.dp), _Group(size.dp * size.cp, rank.dp * size.cp + rank.cp)
+    world = _Group(size.world_size, (rank.pp * dp_cp.members + dp_cp.index) * size.tp + rank.tp)
+    values = {
+        "_TENSOR_MODEL_PARALLEL_GROUP": _Group(size.tp, rank.tp),
+        "_PIPELINE_MODEL_PARALLEL_GROUP": _Group(size.pp, rank.pp),
+        "_CONTEXT_PARALLEL_GROUP": _Group(size.cp, rank.cp),
+        "_DATA_PARALLEL_GROUP": dp,
+        "_DATA_PARALLEL_GROUP_WITH_GTP_REMAT": dp,
+        "_DATA_PARALLEL_GROUP_WITH_CP": dp_cp,
+        "_DATA_PARALLEL_GROUP_WITH_CP_WITH_GTP_REMAT": dp_cp,
+        "_VIRTUAL_PIPELINE_MODEL_PARALLEL_WORLD_SIZE": size.vp if size.vp > 1 else None,
+        "_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK": rank.vp if size.vp > 1 else None,
+    }
+    values |= {name: None for name in vars(parallel_state) if name.startswith("_MPU_")}
+    answers = {
+        "is_initialized": lambda: True,
+        "get_rank": lambda group=None: (group or world).rank(),
+        "get_world_size": lambda group=None: (group or world).size(),
+    }
+    with ExitStack() as stack:
+        # Some of these names exist only in some releases.
+        stack.enter_context(patch.multiple(parallel_state, create=True, **values))
+        stack.enter_context(patch.multiple(dist, **answers))  # type: ignore[call-overload]
+        yield

@@ -1,0 +1,162 @@
+"""`DataStep` and `default_data_step`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nemo_datastep import live
+from nemo_datastep.errors import BatchError
+from nemo_datastep.step import tree
+from nemo_datastep.step.describe import Signature, signature
+from nemo_datastep.step.field import Field
+from nemo_datastep.step.layout import SPLITS
+from nemo_datastep.step.move import deliver, target_device
+from nemo_datastep.step.plan import Plan
+from nemo_datastep.topology import Rank
+
+PROFILER_RANGE = "nemo_datastep.data_step"
+_CACHED_PLANS = 256
+
+
+def unwrap(item: Any) -> Any:
+    """The batch inside Lightning's `(batch, batch_idx, dataloader_idx)`, or `item` itself."""
+    match item:
+        # Lists, named tuples and (x, True, False) match such a pattern too, and they are batches.
+        case tuple((batch, int(), int())) if type(item) is tuple and bool not in map(type, item[1:]):
+            return batch
+        case _:
+            return item
+
+
+def next_batch(dataloader_iter: Iterator[Any]) -> Any:
+    """Take one batch from the iterator and unwrap it. `StopIteration` passes through."""
+    if (batch := unwrap(next(dataloader_iter))) is None:
+        raise BatchError(
+            "The loader gave None in place of a batch. Iteration should end with StopIteration: "
+            "return from the generator, and have the collate function return every batch."
+        )
+    return batch
+
+
+@dataclass(frozen=True)
+class DataStep:
+    """Takes the next batch and gives one rank its share, on its device.
+
+    fields: add to and override the conventional names, by key or by dotted path.
+    split: "zigzag" (Megatron's layout), "contiguous", or `None` when the model cuts for itself.
+    pad: whether to pad to the length that the layout needs. If not, such a batch is refused.
+    required: keys that every batch must have.
+    """
+
+    fields: dict[str, Field] = dataclasses.field(default_factory=dict)
+    split: str | None = "zigzag"
+    pad: bool = True
+    required: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.split is not None and self.split not in SPLITS:
+            raise ValueError(f"DataStep(split={self.split!r}): use one of {SPLITS}, or None.")
+        fields = {str(key): _as_field(key, value) for key, value in self.fields.items()}
+        required = (self.required,) if isinstance(self.required, str) else tuple(self.required)
+        object.__setattr__(self, "fields", fields)
+        object.__setattr__(self, "required", required)
+
+    def __call__(
+        self,
+        dataloader_iter: Iterator[Any],
+        *,
+        rank: Rank | None = None,
+        device: torch.device | str | None = None,
+    ) -> Any:
+        """One `next()`, then `post_dataloading_process`. `rank` defaults to this process's own."""
+        rank = rank or live.current_rank()
+        if device is None and rank.device is None and hasattr(dataloader_iter, "data_fetcher"):
+            device = _trainer_device(dataloader_iter)
+        if device is not None:
+            rank = dataclasses.replace(rank, device=str(device))
+        if not torch.autograd._profiler_enabled():  # a range costs as much as the rest of the call
+            return self.post_dataloading_process(next_batch(dataloader_iter), rank)
+        with torch.profiler.record_function(PROFILER_RANGE):
+            return self.post_dataloading_process(next_batch(dataloader_iter), rank)
+
+    def post_dataloading_process(self, raw: Any, rank: Rank) -> Any:
+        """All that follows the fetch: describe, pad, route, cut and move. The one method to override.
+
+        Returns a batch with the structure and types of `raw`, which is left unchanged. Whatever an
+        override returns reaches the forward step as it is.
+
+        Inputs for the first stage (tokens) are `None` on later stages, which get activations from the
+        pipeline in their place; labels are `None` before the last. Keyword arguments for all stages
+        (masks, positions, boundaries) do not travel through the pipeline, so every stage makes its
+        own. Derive those from `raw`, which is whole on every rank, or from keys with `on="all"`.
+        """
+        values = tree.leaves(raw)
+        pieces, unneeded, added, layout = self._plan(signature(values), rank).work(values)
+        for path in unneeded:
+            values[path] = None
+        deliver(values, pieces, target_device(rank.device))
+        if (scope := live.current_scope()) is not None:
+            scope.layout = layout
+        return tree.rebuild(raw, values, added)
+
+    def extend(self, fields: Mapping[str, Field] | None = None, **changes: Any) -> DataStep:
+        """This step with more fields, or with other settings: `presets.gpt.extend({"w": Field()})`."""
+        return dataclasses.replace(self, fields={**self.fields, **(fields or {})}, **changes)
+
+    @functools.cached_property
+    def _plan(self) -> Callable[[Signature, Rank], Plan]:
+        @functools.lru_cache(maxsize=_CACHED_PLANS)
+        def plan(leaves: Signature, rank: Rank) -> Plan:
+            self._check_required(leaves)
+            return Plan(self.fields, self.split, self.pad, leaves, rank)
+
+        return plan
+
+    def _check_required(self, leaves: Signature) -> None:
+        paths = [path for path, _, kind in leaves if kind != "None"]
+        present = {key for path in paths for key in (*path, tree.dotted(path))}
+        if missing := [key for key in self.required if key not in present]:
+            raise BatchError(
+                f"The batch lacks {', '.join(map(repr, missing))}, which this step requires; it has "
+                f"{[tree.dotted(path) for path in paths]}. Rename the key in the collate function, or "
+                "use step.extend(required=(...))."
+            )
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.fields.items()), self.split, self.pad, self.required))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_plan"}
+
+    def __init_subclass__(cls) -> None:
+        torch.serialization.add_safe_globals([cls])
+
+
+def _as_field(key: str, value: Field | Mapping[str, Any]) -> Field:
+    if isinstance(value, Mapping):  # as config files give it
+        return Field(**value)
+    if not isinstance(value, Field):
+        raise TypeError(f"fields[{key!r}] must be a Field, such as Field(on='last', seq_dim=1), not {value!r}.")
+    return value
+
+
+def _trainer_device(dataloader_iter: Any) -> torch.device | None:
+    """The device of the module that stock Lightning made this iterator for.
+
+    Lightning moves nothing in this mode, and its loop's profiler hook is the only way back to it.
+    """
+    loop = getattr(getattr(dataloader_iter.data_fetcher, "_start_profiler", None), "__self__", None)
+    device = loop.trainer.strategy.root_device if loop is not None else None
+    return device if isinstance(device, torch.device) else None
+
+
+torch.serialization.add_safe_globals([DataStep])
+
+# An instance, not a function, so that it is not bound as a method when it is a class attribute.
+default_data_step = DataStep()

@@ -1,0 +1,87 @@
+"""Which tokens a context-parallel rank owns. The whole cut can be read here."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from nemo_datastep.topology import Topology
+
+SPLITS = ("zigzag", "contiguous")
+
+
+def length_multiple(topology: Topology, split: str) -> int:
+    chunks = 2 * topology.cp if split == "zigzag" and topology.cp > 1 else topology.cp
+    return math.lcm(chunks, topology.cp * topology.tp if topology.sequence_parallel else 1)
+
+
+def owned_chunks(split: str, cp_size: int, cp_rank: int) -> tuple[int, slice]:
+    """How many equal chunks a document is cut into, and the ones that this rank takes."""
+    if split == "contiguous" or cp_size == 1:
+        return cp_size, slice(cp_rank, cp_rank + 1)
+    # One early and one late chunk, so that causal attention costs every rank the same.
+    late = 2 * cp_size - 1 - cp_rank
+    return 2 * cp_size, slice(cp_rank, late + 1, late - cp_rank)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A sequence as documents laid end to end, before and after padding.
+
+    A dense row is one document. Packed rows are joined, and `merged_rows` says how many there were.
+    """
+
+    split: str
+    cp_size: int
+    lengths: np.ndarray
+    padded: np.ndarray
+    packed: bool = False
+    merged_rows: int = 1
+
+    @classmethod
+    def of(
+        cls, lengths: np.ndarray, topology: Topology, split: str, *, packed: bool = False, rows: int = 1
+    ) -> Layout:
+        multiple = length_multiple(topology, split)
+        if split == "zigzag":
+            padded = lengths + -lengths % multiple
+        else:  # a contiguous cut ignores documents, so only the whole must divide
+            padded = lengths.copy()
+            padded[-1] += -lengths.sum() % multiple
+        return cls(split, topology.cp, lengths, padded, packed, rows if packed else 1)
+
+    @property
+    def padding(self) -> int:
+        return int(self.padded.sum() - self.lengths.sum())
+
+    def owned(self, cp_rank: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """For each of the rank's slots, the token it comes from and how far past that token it is.
+
+        Padding comes from the last token of its document. The second array is `None` without padding.
+        """
+        lengths, padded = self.lengths, self.padded
+        if self.split == "contiguous":
+            lengths, padded = lengths.sum(keepdims=True), padded.sum(keepdims=True)
+        count, mine = owned_chunks(self.split, self.cp_size, cp_rank)
+        chunks = np.arange(count)[mine]
+        chunk_lengths = padded // count
+        ends = lengths.cumsum()
+        run_starts = ((ends - lengths)[:, None] + chunk_lengths[:, None] * chunks).ravel()
+        run_lengths = chunk_lengths.repeat(len(chunks))
+        run_ends = run_lengths.cumsum()
+        index = np.arange(run_ends[-1]) + (run_starts - run_ends + run_lengths).repeat(run_lengths)
+        if not self.padding:
+            return index, None
+        source = np.minimum(index, (ends - 1).repeat(chunk_lengths * len(chunks)))
+        return source, index - source
+
+    def input_order(self) -> np.ndarray:
+        """Where each token of the input lies in the ranks' pieces, joined in rank order."""
+        order = np.empty(self.lengths.sum(), dtype=np.int64)
+        for cp_rank in range(self.cp_size):
+            source, beyond = self.owned(cp_rank)
+            real = np.arange(len(source)) if beyond is None else np.flatnonzero(beyond == 0)
+            order[source[real]] = cp_rank * len(source) + real
+        return order

@@ -1,0 +1,114 @@
+"""Cut each tensor and bring it to the device, sending only the rank's own bytes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nemo_datastep.step.cut import ChunkCut, Cut
+from nemo_datastep.step.tree import Leaves, Path
+
+ALIGNMENT_BYTES = 64
+# From this size on, a copy of its own costs less than staging the bytes first.
+DIRECT_BYTES = 256 * 1024
+
+
+class Piece(NamedTuple):
+    """One tensor that the rank needs. `read_later` ones tell where documents end, which the host asks."""
+
+    path: Path
+    cut: Cut | None
+    host: bool
+    read_later: bool
+
+
+def target_device(name: str | None) -> torch.device | None:
+    if name is not None:
+        return torch.device(name)
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
+def deliver(values: Leaves, pieces: list[Piece], device: torch.device | None) -> None:
+    """Replace each piece's tensor in `values` with the rank's share of it, on `device`."""
+    staged = []
+    cuda = device is not None and device.type == "cuda"
+    for piece in pieces:
+        path, cut, host, _ = piece
+        tensor = values[path]
+        if cuda and device and not host and _is_plain_host_tensor(tensor):
+            if tensor.is_pinned() and goes_directly(tensor, cut):
+                values[path] = _remember(piece, send_directly(tensor, cut, device), tensor)
+            else:
+                staged.append(piece)
+            continue
+        share = tensor if cut is None else cut(tensor)
+        if host:
+            share = share.cpu()
+        elif device is not None:
+            # Only a copy towards CUDA is ordered by a stream; any other must have ended on return.
+            share = share.to(device, non_blocking=cuda)
+        values[path] = share
+    if staged and device:
+        send_together(values, staged, device)
+
+
+def _is_plain_host_tensor(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided and not tensor.requires_grad
+
+
+def _remember(piece: Piece, moved: Tensor, original: Tensor) -> Tensor:
+    if piece.read_later:
+        moved.host_original = original  # type: ignore[attr-defined]
+    return moved
+
+
+def _share_bytes(tensor: Tensor, cut: Cut | None) -> int:
+    return math.prod(tensor.shape if cut is None else cut.shape) * tensor.element_size()
+
+
+def goes_directly(tensor: Tensor, cut: Cut | None) -> bool:
+    """Whether the share lies in unbroken runs that are each large enough for a copy of their own."""
+    if not tensor.is_contiguous() or not (cut is None or isinstance(cut, ChunkCut)):
+        return False
+    return _share_bytes(tensor, cut) >= DIRECT_BYTES * max(1 if cut is None else cut.runs, 1)
+
+
+def send_directly(tensor: Tensor, cut: Cut | None, device: torch.device) -> Tensor:
+    if not isinstance(cut, ChunkCut):
+        return tensor.to(device, non_blocking=True)
+    chunks = cut.view(tensor)
+    moved = torch.empty(cut.shape, dtype=tensor.dtype, device=device)
+    runs = moved.view(chunks.shape)
+    for run in itertools.product(*map(range, chunks.shape[: cut.dim + 1])):
+        runs[run].copy_(chunks[run], non_blocking=True)
+    return moved
+
+
+def send_together(values: Leaves, pieces: list[Piece], device: torch.device) -> None:
+    """Cut the pieces straight into one pinned buffer, and send it in one copy."""
+    slots, total = [], 0
+    for piece in pieces:
+        tensor = values[piece.path]
+        slots.append((piece, tensor, total, tuple(tensor.shape) if piece.cut is None else piece.cut.shape))
+        total += -(-_share_bytes(tensor, piece.cut) // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+    # torch's pinned allocator takes a buffer back only once the copies that read it have ended.
+    buffer = torch.empty(total, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+    for piece, tensor, offset, shape in slots:
+        slot = _typed(buffer, offset, shape, tensor.dtype)
+        if piece.cut is None:
+            slot.copy_(tensor)
+        else:
+            piece.cut(tensor, out=slot)
+    sent = buffer.to(device, non_blocking=True)
+    for piece, tensor, offset, shape in slots:
+        values[piece.path] = _remember(piece, _typed(sent, offset, shape, tensor.dtype), tensor)
+
+
+def _typed(buffer: Tensor, offset_bytes: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    # Not a view: views share a version counter, so editing one key would spoil another for autograd.
+    tensor = torch.empty(0, dtype=dtype, device=buffer.device)
+    return tensor.set_(buffer.untyped_storage(), offset_bytes // dtype.itemsize, shape)  # type: ignore[call-overload]

@@ -1,0 +1,66 @@
+"""Steps for the batches of NeMo's and megatron-core's model families. Add to one with `.extend(...)`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nemo_datastep.step.data_step import DataStep
+from nemo_datastep.step.field import Field
+from nemo_datastep.topology import Rank
+
+gpt = DataStep(
+    # megatron-core's GPT hides a token with True in both masks, so padding can extend them.
+    fields={"attention_mask": Field(seq_dim="auto", pad=True), "padding_mask": Field(seq_dim=1, pad=True)},
+    required=("tokens", "labels", "loss_mask"),
+)
+
+bert = DataStep(
+    # The embedding reads `types`, so it goes to the first stage, as the conventions have it.
+    fields={"is_random": Field(on="last"), "truncated": Field(on="last")},
+    required=("text", "padding_mask", "labels", "loss_mask"),
+)
+
+
+class T5Step(DataStep):
+    """Also turns the dataset's [B, S] masks (1 keeps a token) into those that `T5Model` reads."""
+
+    def post_dataloading_process(self, raw: Any, rank: Rank) -> Any:
+        batch = super().post_dataloading_process(raw, rank)
+        encoder, decoder = (batch[key][:, None, None] < 0.5 for key in ("enc_mask", "dec_mask"))
+        return {**batch, "enc_mask": encoder, "dec_mask": None, "enc_dec_mask": (decoder, encoder)}
+
+
+t5 = T5Step(
+    fields={
+        "text_enc": Field(on="first", seq_dim=1, sequence="encoder"),
+        "enc_mask": Field(seq_dim=1, sequence="encoder"),
+        "text_dec": Field(on="first", seq_dim=1),
+        "dec_mask": Field(seq_dim=1),
+        "truncated": Field(on="last"),
+    },
+    required=("text_enc", "text_dec", "enc_mask", "dec_mask", "labels", "loss_mask"),
+)
+
+vlm = DataStep(
+    # Every stage finds the image tokens, and the model cuts once it has merged the images in.
+    fields={"tokens": Field(seq_dim=1), "input_ids": Field(seq_dim=1)},
+    split=None,
+)
+
+embedding = DataStep(
+    # Labels belong to rows, and pooling over added padding would change the embedding.
+    fields={"labels": Field(on="last")},
+    pad=False,
+    required=("input_ids", "attention_mask"),
+)
+
+diffusion = DataStep(
+    fields={
+        **dict.fromkeys(("video", "video_latent", "noise_latent", "pos_ids", "loss_mask"), Field(seq_dim=1)),
+        **dict.fromkeys(("t5_text_embeddings", "t5_text_mask", "seq_len_q", "seq_len_kv"), Field()),
+        **dict.fromkeys(("padding_mask", "image_size", "fps", "num_frames", "latent_shape"), Field()),
+    },
+    split="contiguous",
+    pad=False,
+    required=("video", "loss_mask"),
+)
