@@ -107,6 +107,8 @@ class MegatronStrategy(DDPStrategy):
         if module.trainer.state.fn == TrainerFn.FITTING:
             self._train_loader = None
         self._active.enter_context(self._on_this_device())
+        # Lightning's own use of torch, which a user can do nothing about, and hears from every rank.
+        warnings.filterwarnings("ignore", message=".*LeafSpec.* is deprecated", module=r"lightning\.")
         super().setup_environment()
         state.create_groups(self.topology, self._timeout or run.TIMEOUT)
         state.world_peers()

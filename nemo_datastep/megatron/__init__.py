@@ -3,7 +3,7 @@
 import warnings
 
 # megatron-core says this from a dozen modules on every rank. The strategy says it once, where it matters.
-warnings.filterwarnings("ignore", message=r".*(Apex|Transformer ?Engine).* not ", module=r"megatron\.")
+warnings.filterwarnings("ignore", message=r".*(Apex|Transformer ?Engine|absl).* not ", module=r"megatron\.")
 warnings.filterwarnings("ignore", message="full scope is deprecated", module=r"megatron\.")  # its own default
 
 from nemo_datastep.megatron.attention import ContextParallelAttention, gpt_layer_spec  # noqa: E402

@@ -14,6 +14,7 @@ from unittest.mock import patch
 import torch
 from megatron.core.tensor_parallel import random as megatron_random
 from torch import Tensor
+from torch._dynamo.trace_rules import get_torch_obj_rule_map
 from torch.overrides import TorchFunctionMode
 
 _CPU = torch.device("cpu")
@@ -92,6 +93,7 @@ def _not_about_rng(record: logging.LogRecord) -> bool:
 @contextmanager
 def stand_in() -> Iterator[None]:
     """Run CUDA-minded code on the CPU, in this thread. Everything is put back on exit."""
+    get_torch_obj_rule_map()  # torch.compile lists torch.cuda's functions once, and must see the real ones
     run_backward = torch.autograd._engine_run_backward
 
     def backward(*args: Any, **kwargs: Any) -> Any:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import queue
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.optimizer import get_param_id_to_sharded_param_map, make_sharded_optimizer_tensor
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 from torch import Tensor
 
 from nemo_datastep.errors import ResumeError
+from nemo_datastep.megatron import compat
 from nemo_datastep.megatron.chunks import sharded_state
 
 _MASTER = "fp32_param"
@@ -44,10 +41,7 @@ def save(directory: Path, chunks: list[Any], optimizer: torch.optim.Optimizer | 
         for saved, live in zip(groups, optimizer.param_groups, strict=True):
             saved["settings"] = {name: value for name, value in live.items() if name not in ("params", "param_names")}
         common = {"groups": groups}
-    # For a queue, megatron-core would start a process that runs the user's script again. This save
-    # ends before it returns, so a queue in this process serves.
-    own_queue = patch.object(filesystem_async, "_get_write_results_queue", queue.Queue)
-    with own_queue if hasattr(filesystem_async, "_get_write_results_queue") else nullcontext():
+    with compat.saving_in_this_process():
         dist_checkpointing.save(shards, str(directory))
     return common
 

@@ -17,6 +17,7 @@ from megatron.core.utils import get_attr_wrapped_model
 
 from nemo_datastep.errors import LayoutError
 from nemo_datastep.feed.peers import Peers
+from nemo_datastep.megatron import compat
 from nemo_datastep.topology import Rank, Topology
 
 
@@ -136,10 +137,8 @@ def pretending(rank: Rank) -> Iterator[None]:
         "_TENSOR_MODEL_PARALLEL_GROUP": _Group(size.tp, rank.tp),
         "_PIPELINE_MODEL_PARALLEL_GROUP": _Group(size.pp, rank.pp),
         "_CONTEXT_PARALLEL_GROUP": _Group(size.cp, rank.cp),
-        "_DATA_PARALLEL_GROUP": dp,
-        "_DATA_PARALLEL_GROUP_WITH_GTP_REMAT": dp,
-        "_DATA_PARALLEL_GROUP_WITH_CP": dp_cp,
-        "_DATA_PARALLEL_GROUP_WITH_CP_WITH_GTP_REMAT": dp_cp,
+        **dict.fromkeys(compat.DP_GROUPS, dp),
+        **dict.fromkeys(compat.DP_CP_GROUPS, dp_cp),
         "_VIRTUAL_PIPELINE_MODEL_PARALLEL_WORLD_SIZE": size.vp if size.vp > 1 else None,
         "_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK": rank.vp if size.vp > 1 else None,
     }
@@ -150,7 +149,6 @@ def pretending(rank: Rank) -> Iterator[None]:
         "get_world_size": lambda group=None: (group or world).size(),
     }
     with ExitStack() as stack:
-        # Some of these names exist only in some releases.
         stack.enter_context(patch.multiple(parallel_state, create=True, **values))
         stack.enter_context(patch.multiple(dist, **answers))  # type: ignore[call-overload]
         yield

@@ -51,7 +51,7 @@ class DataStep:
     fields: add to and override the conventional names, by key or by dotted path.
     split: "zigzag" (Megatron's layout), "contiguous", or `None` when the model cuts for itself.
     pad: whether to pad to the length that the layout needs. If not, such a batch is refused.
-    required: keys that every batch must have.
+    required: keys that every batch must have; "a|b" means either.
     """
 
     fields: dict[str, Field] = dataclasses.field(default_factory=dict)
@@ -121,9 +121,10 @@ class DataStep:
     def _check_required(self, leaves: Signature) -> None:
         paths = [path for path, _, kind in leaves if kind != "None"]
         present = {key for path in paths for key in (*path, tree.dotted(path))}
-        if missing := [key for key in self.required if key not in present]:
+        either = "' or '"
+        if missing := [key for key in self.required if present.isdisjoint(key.split("|"))]:
             raise BatchError(
-                f"The batch lacks {', '.join(map(repr, missing))}, which this step requires; it has "
+                f"The batch lacks {', '.join(map(repr, missing)).replace('|', either)}, which this step requires; it has "
                 f"{[tree.dotted(path) for path in paths]}. Rename the key in the collate function, or "
                 "use step.extend(required=(...))."
             )

@@ -45,6 +45,7 @@ vlm = DataStep(
     # Every stage finds the image tokens, and the model cuts once it has merged the images in.
     fields={"tokens": Field(seq_dim=1), "input_ids": Field(seq_dim=1)},
     split=None,
+    required=("tokens|input_ids",),
 )
 
 embedding = DataStep(

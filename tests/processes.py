@@ -1,0 +1,90 @@
+"""Run a function on real gloo ranks. A fork server pays for the imports once."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["nemo_datastep.lightning.strategy", "megatron.core.models.gpt", "pytest"])
+
+
+def _rank_main(function, args, rank, world, port, folder):
+    multiprocessing.set_start_method("fork", force=True)
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
+    )
+    os.chdir(folder)
+    warnings.simplefilter("ignore")
+    try:
+        outcome = True, function(*args)
+    except BaseException:
+        outcome = False, traceback.format_exc()
+    Path(folder, f"{rank}.part").write_bytes(pickle.dumps(outcome))
+    Path(folder, f"{rank}.part").rename(Path(folder, f"{rank}.out"))
+    time.sleep(600)  # leaving early would cut off peers that are still in a collective
+
+
+def _kill_tree(pid):
+    try:
+        processes = [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]
+    except psutil.NoSuchProcess:
+        return
+    for process in processes:
+        try:
+            process.kill()
+        except psutil.NoSuchProcess:
+            continue
+
+
+def on_ranks(world, function, *args, timeout=240):
+    """Each rank's result. Raises on the first failure, and if a rank dies or hangs."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        ranks = [_context.Process(target=_rank_main, args=(function, args, r, world, port, folder)) for r in range(world)]
+        try:
+            for process in ranks:
+                process.start()
+            results, deadline = {}, time.monotonic() + timeout
+            while len(results) < world:
+                for rank, process in enumerate(ranks):
+                    if rank not in results and (file := Path(folder, f"{rank}.out")).exists():
+                        succeeded, results[rank] = pickle.loads(file.read_bytes())
+                        assert succeeded, f"rank {rank} failed:\n{results[rank]}"
+                    elif not process.is_alive():
+                        raise ChildProcessError(f"rank {rank} died with {process.exitcode}")
+                assert time.monotonic() < deadline, f"ranks {set(range(world)) - set(results)} hang"
+                time.sleep(0.02)
+            return [results[rank] for rank in range(world)]
+        finally:
+            for process in ranks:
+                if process.pid:
+                    _kill_tree(process.pid)
+
+
+def alone(function, *args):
+    return on_ranks(1, function, *args)[0]
+
+
+def python(*args, cwd=None, timeout=240):
+    """Run a real command. It must end, and leave no process holding its output open."""
+    process = subprocess.Popen(
+        [sys.executable, *map(str, args)], cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+    try:
+        out, err = process.communicate(timeout=timeout)
+    finally:
+        _kill_tree(process.pid)
+    return subprocess.CompletedProcess(args, process.returncode, out, err)
