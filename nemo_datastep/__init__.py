@@ -3,8 +3,9 @@
 Names load on first use, so that the command line and the pytest plugin start without torch.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from nemo_datastep._lazy import loader
 
 if TYPE_CHECKING:
     from nemo_datastep._core import *  # noqa: F403
@@ -37,15 +38,4 @@ __all__ = [  # noqa: F405
     "split_sequence",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    importlib.import_module(f"{__name__}._core")
-    module = importlib.import_module(f"{__name__}.{_HEAVY.get(name, '_core')}")
-    globals()[name] = getattr(module, name)
-    return globals()[name]
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__ = loader(__name__, dict.fromkeys(__all__, "_core") | _HEAVY, first="_core")

@@ -1,0 +1,1 @@
+"""The `nemo-datastep` command."""

@@ -105,8 +105,11 @@ class Source:
         positions[self.name] = dict(vars(self._at))
 
     def load(self, positions: Positions) -> None:
+        saved = positions.get(self.name, {})
+        if "members" in saved:
+            raise ResumeError(f"'{self.name}' was saved as a RoundRobin of {saved['members']}, and is one loader now.")
         self.close()
-        self._at = Position(**positions.get(self.name, {}))
+        self._at = Position(**saved)
         self._failure = None
 
     def close(self) -> None:

@@ -27,6 +27,7 @@ from nemo_datastep.megatron.microbatches import Microbatch, Prepared
 from nemo_datastep.megatron.parallel import Forward, MegatronParallel
 from nemo_datastep.megatron.run import seed_for_step
 from nemo_datastep.step import tree
+from nemo_datastep.step.data_step import is_pure
 
 log = logging.getLogger("nemo_datastep")
 
@@ -116,7 +117,7 @@ class StepRunner:
     def _prepare_ahead(self, step: Step) -> None:
         values = (value for batch in step.batches for value in tree.leaves(batch).values())
         # A side stream could read a GPU tensor before the stream that makes it has finished.
-        if microbatches.is_pure(self._parallel.data_step) and all(getattr(v, "is_cpu", True) for v in values):
+        if is_pure(self._parallel.data_step) and all(getattr(v, "is_cpu", True) for v in values):
             step.prepared = self._prepare(step, 0, stream=self._copy_stream)
 
     def _check(self, loader: StepLoader, step: Step) -> None:

@@ -1,17 +1,21 @@
 """What builds on megatron-core: its schedules, a loss, CP attention, process groups and the CPU stand-in."""
 
 import warnings
+from typing import TYPE_CHECKING
+
+from nemo_datastep._lazy import loader
+
+if TYPE_CHECKING:
+    from nemo_datastep.megatron.attention import ContextParallelAttention, gpt_layer_spec
+    from nemo_datastep.megatron.chunks import ModelChunks, init_weights, transformer_config
+    from nemo_datastep.megatron.gpt import gpt_forward_step
+    from nemo_datastep.megatron.loss import masked_sum, token_loss
+    from nemo_datastep.megatron.run import parallel_run
+    from nemo_datastep.megatron.state import rank_of
 
 # megatron-core says this from a dozen modules on every rank. The strategy says it once, where it matters.
 warnings.filterwarnings("ignore", message=r".*(Apex|Transformer ?Engine|absl).* not ", module=r"megatron\.")
 warnings.filterwarnings("ignore", message="full scope is deprecated", module=r"megatron\.")  # its own default
-
-from nemo_datastep.megatron.attention import ContextParallelAttention, gpt_layer_spec  # noqa: E402
-from nemo_datastep.megatron.chunks import ModelChunks, init_weights, transformer_config  # noqa: E402
-from nemo_datastep.megatron.gpt import gpt_forward_step  # noqa: E402
-from nemo_datastep.megatron.loss import masked_sum, token_loss  # noqa: E402
-from nemo_datastep.megatron.run import parallel_run  # noqa: E402
-from nemo_datastep.megatron.state import rank_of  # noqa: E402
 
 __all__ = [
     "ContextParallelAttention",
@@ -25,3 +29,14 @@ __all__ = [
     "token_loss",
     "transformer_config",
 ]
+__getattr__ = loader(
+    __name__,
+    {
+        **dict.fromkeys(("ContextParallelAttention", "gpt_layer_spec"), "attention"),
+        **dict.fromkeys(("ModelChunks", "init_weights", "transformer_config"), "chunks"),
+        **dict.fromkeys(("masked_sum", "token_loss"), "loss"),
+        "gpt_forward_step": "gpt",
+        "parallel_run": "run",
+        "rank_of": "state",
+    },
+)

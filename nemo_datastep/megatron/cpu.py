@@ -12,9 +12,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from megatron.core.tensor_parallel import random as megatron_random
 from torch import Tensor
-from torch._dynamo.trace_rules import get_torch_obj_rule_map
+from torch._dynamo import trace_rules
 from torch.overrides import TorchFunctionMode
 
 _CPU = torch.device("cpu")
@@ -73,10 +72,6 @@ class _Stream:
     wait_stream = wait_event = synchronize
 
 
-def _nothing(*_: Any, **__: Any) -> None:
-    pass
-
-
 def _get_rng_state(*_: Any, **__: Any) -> Tensor:
     return torch.get_rng_state()
 
@@ -91,9 +86,8 @@ def _not_about_rng(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def stand_in() -> Iterator[None]:
-    """Run CUDA-minded code on the CPU, in this thread. Everything is put back on exit."""
-    get_torch_obj_rule_map()  # torch.compile lists torch.cuda's functions once, and must see the real ones
+def cuda_is_cpu() -> Iterator[None]:
+    """In this thread, whatever asks for a CUDA device gets the CPU."""
     run_backward = torch.autograd._engine_run_backward
 
     def backward(*args: Any, **kwargs: Any) -> Any:
@@ -105,21 +99,28 @@ def stand_in() -> Iterator[None]:
         "current_device": lambda: 0,
         "current_stream": lambda *_, **__: _Stream(),
         "is_current_stream_capturing": lambda: False,
-        "set_device": _nothing,
-        "synchronize": _nothing,
-        "manual_seed": torch.default_generator.manual_seed,
-        "get_rng_state": _get_rng_state,
-        "set_rng_state": _set_rng_state,
+        "set_device": lambda *_, **__: None,
+        "synchronize": lambda *_, **__: None,
     }
-    rng_log = logging.getLogger(megatron_random.__name__)
     with ExitStack() as stack:
+        stack.callback(trace_rules.clear_lru_cache)  # torch.compile may have listed the stand-ins
         stack.enter_context(patch.multiple(torch.cuda, **cuda))
         stack.enter_context(patch.object(torch.autograd, "_engine_run_backward", backward))
-        stack.enter_context(patch.object(megatron_random, "_get_cuda_rng_state", _get_rng_state))
-        stack.enter_context(patch.object(megatron_random, "_set_cuda_rng_state", _set_rng_state))
-        rng_log.addFilter(_not_about_rng)
-        stack.callback(rng_log.removeFilter, _not_about_rng)
         # megatron-core compiles its small fused functions, which takes minutes on a CPU and gains nothing.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_CudaIsCpu())
+        yield
+
+
+@contextmanager
+def stand_in() -> Iterator[None]:
+    """`cuda_is_cpu`, with the CPU's random generator in the place of the GPU's. All is put back on exit."""
+    tracker = "megatron.core.tensor_parallel.random"
+    seed = torch.default_generator.manual_seed
+    with ExitStack() as stack:
+        stack.enter_context(patch.multiple(tracker, _get_cuda_rng_state=_get_rng_state, _set_cuda_rng_state=_set_rng_state))
+        stack.enter_context(cuda_is_cpu())
+        stack.enter_context(patch.multiple(torch.cuda, manual_seed=seed, get_rng_state=_get_rng_state, set_rng_state=_set_rng_state))
+        logging.getLogger(tracker).addFilter(_not_about_rng)
+        stack.callback(logging.getLogger(tracker).removeFilter, _not_about_rng)
         yield

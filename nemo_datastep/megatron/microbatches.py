@@ -13,7 +13,7 @@ from nemo_datastep import live
 from nemo_datastep.errors import BatchError
 from nemo_datastep.feed.randomness import OwnRandomness, mix
 from nemo_datastep.step import tree
-from nemo_datastep.step.data_step import PROFILER_RANGE, DataStep
+from nemo_datastep.step.data_step import PROFILER_RANGE, is_pure
 from nemo_datastep.topology import Rank
 
 DataStepFn = Callable[[Iterator[Any]], Any]
@@ -44,11 +44,6 @@ class Prepared:
             for value in tree.leaves(microbatch.batch).values():
                 if isinstance(value, torch.Tensor) and value.is_cuda:
                     value.record_stream(stream)  # or its memory could go to the next copy while still in use
-
-
-def is_pure(data_step: DataStepFn) -> bool:
-    """Whether the step holds no user code, and so may run early and in another thread."""
-    return type(data_step).__module__.startswith("nemo_datastep.") and isinstance(data_step, DataStep)
 
 
 def prepare(

@@ -139,6 +139,11 @@ class DataStep:
         torch.serialization.add_safe_globals([cls])
 
 
+def is_pure(data_step: object) -> bool:
+    """Whether the step holds no user code, and so may run early and in another thread."""
+    return type(data_step).__module__.startswith("nemo_datastep.") and isinstance(data_step, DataStep)
+
+
 def _as_field(key: str, value: Field | Mapping[str, Any]) -> Field:
     if isinstance(value, Mapping):  # as config files give it
         return Field(**value)

@@ -88,9 +88,13 @@ def reference(entries: list[Entry]) -> Entry | None:
     return next(iter(tokens + declared + likely), None)
 
 
+def sequence_dim(model: Entry) -> int:
+    return 1 if model.field.seq_dim == "auto" else _declared_dim(model)
+
+
 def leading_shape(entry: Entry) -> tuple[int, ...]:
     """What a per-token tensor's shape starts with: (B, S), or (S,) where the tokens come first."""
-    dim = 1 if entry.field.seq_dim == "auto" else _declared_dim(entry)
+    dim = sequence_dim(entry)
     if dim == 0:
         return entry.shape[:1]
     return entry.shape[dim - 1 if entry.name in names.POSITIONS else 0], entry.shape[dim]

@@ -1,7 +1,8 @@
 """See and test every rank's data with no GPU and no process group. Names load on first use."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from nemo_datastep._lazy import loader
 
 if TYPE_CHECKING:
     from nemo_datastep.testing.captured import capture
@@ -11,9 +12,4 @@ if TYPE_CHECKING:
 
 _HOMES = {"as_rank": "pretend", "assert_resumes": "resumes", "capture": "captured", "check_step": "faults"}
 __all__ = ["as_rank", "assert_resumes", "capture", "check_step"]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = loader(__name__, _HOMES)

@@ -1,0 +1,108 @@
+"""Draw a report for the terminal or as a page. Whatever came from the data goes in as `Text`, never as markup."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+_RANKS_SHOWN = 16
+_STYLES = {"#": "green", "-": "yellow", ".": "magenta", "+": "cyan"}
+_PAGE = """<!DOCTYPE html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>nemo-datastep inspect</title><style>{stylesheet}
+body {{ color: {foreground}; background: {background}; margin: 2em }}
+pre {{ font: 15px/1.3 ui-monospace, Menlo, 'DejaVu Sans Mono', monospace }}</style></head>
+<body><pre>{code}</pre></body></html>
+"""
+
+
+def printable(text: str) -> str:
+    """With escape codes, line breaks and other control characters spelled out."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def to_terminal(report: dict[str, Any]) -> None:
+    console = Console()
+    for part in _parts(report):
+        console.print(part)
+
+
+def as_html(report: dict[str, Any]) -> str:
+    console = Console(record=True, width=100, file=io.StringIO())
+    for part in _parts(report):
+        console.print(part)
+    return console.export_html(code_format=_PAGE)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def _parts(report: dict[str, Any]) -> Iterator[RenderableType]:
+    layout = report["layout"]
+    ranks = math.prod(size for axis, size in layout.items() if axis != "vp")
+    yield _text(f"{report['script']}: batches from {report['source']}", "bold")
+    sizes = " ".join(f"{axis}={size}" for axis, size in layout.items())
+    yield _text(f"{sizes} ({ranks:,} rank{'s' * (ranks > 1)}), DP rank {report['dp_rank']}, {report['step']}")
+    if len(report["batches"]) < report["asked_batches"]:
+        yield _text(f"Asked for {report['asked_batches']} batches, and got only {len(report['batches'])}.", "yellow")
+    for number, batch in enumerate(report["batches"]):
+        yield Text(f"\nBatch {number}", "bold")
+        if batch["ranks"]:
+            yield _tensors(batch["ranks"])
+        if batch["tokens"]:
+            yield from _ownership(batch["tokens"])
+        if batch["text"]:
+            yield Text(f"\nThe first {batch['text']['tokens']} tokens, [[trained on]]:")
+            runs = batch["text"]["runs"]
+            yield Text().join(_text(f"[[{r['text']}]]", "green") if r["trained"] else _text(r["text"]) for r in runs)
+        yield Text()
+        for fault in batch["faults"]:
+            yield _text(f"FAILED {fault['message']}", "red")
+        if not batch["faults"]:
+            yield Text("All checks passed.", "green")
+
+
+def _spans(numbers: list[int]) -> str:
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _tensors(kinds: list[dict[str, Any]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for heading in ("stage", "cp", "key", "shape", "dtype", "bytes"):
+        table.add_column(heading, overflow="fold", justify="right" if heading == "bytes" else "left")
+    for kind in kinds:
+        place = [_spans(kind["stages"]), _spans(kind["cp_ranks"])]
+        for tensor in kind["tensors"]:
+            cells = [*place, tensor["key"], str(tensor["shape"]), tensor["dtype"], f"{tensor['bytes']:,}"]
+            table.add_row(*map(_text, cells))
+            place = ["", ""]
+        total = decimal(sum(tensor["bytes"] for tensor in kind["tensors"]))
+        table.add_row(*place, "in all", "", "", total, style="dim")
+    return table
+
+
+def _ownership(tokens: dict[str, Any]) -> Iterator[RenderableType]:
+    what = f"{tokens['documents']:,} document(s)" if tokens["documents"] else "the first row"
+    per_cell = tokens["pictured_tokens"] / len(tokens["document_starts"])
+    yield Text(f"\n{tokens['rows']} x {tokens['length']:,} tokens. Below: {what}, {per_cell:,.4g} token(s) a cell.")
+    ranks, width = tokens["ranks"], len(tokens["document_starts"])
+    yield Text(f"{'':7}{tokens['document_starts']} {'valid':>8}")
+    for rank in ranks if len(ranks) <= _RANKS_SHOWN else [*ranks[: _RANKS_SHOWN - 4], None, *ranks[-3:]]:
+        if rank is None:
+            valid = [other["valid"] for other in ranks[_RANKS_SHOWN - 4 : -3]]
+            yield Text(f"{'...':7}{len(valid)} more ranks, with {min(valid):,} to {max(valid):,} valid tokens")
+            continue
+        cells = [(cell, _STYLES.get(cell, "")) for cell in rank["picture"].ljust(width)]
+        yield Text.assemble(f"cp {rank['cp']:<4}", *cells, f" {rank['valid']:>8,}")
+    yield Text("| start   # trained on   - masked   . padding   + several of these", "dim")

@@ -1,0 +1,119 @@
+"""Run any data step as every kind of rank, and follow the tokens through it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_datastep import testing
+from nemo_datastep.feed.randomness import OwnRandomness
+from nemo_datastep.step import describe, tree
+from nemo_datastep.step import field as names
+from nemo_datastep.step.data_step import DataStep, is_pure, unwrap
+from nemo_datastep.step.describe import Entry
+from nemo_datastep.step.field import Field
+from nemo_datastep.testing.resumes import first_difference, snapshot
+from nemo_datastep.topology import Rank, Topology
+
+Step = Callable[[Any], Any]
+
+
+@dataclass
+class Run:
+    """One call of the step: its result by path, and the first key of the input that it changed."""
+
+    batch: Any
+    values: tree.Leaves
+    changed: str | None
+
+
+def run_as(step: Step, item: Any, rank: Rank) -> Run:
+    rank = replace(rank, device="cpu")
+    if is_pure(step):  # it changes no input, which spares a copy of the batch for each of many ranks
+        result = step(iter([item]), rank=rank)  # type: ignore[call-arg]
+        return Run(result, tree.leaves(result), None)
+    given = copy.deepcopy(item)
+    before = snapshot(unwrap(given))
+    with testing.as_rank(rank), OwnRandomness(0, watched=False):
+        result = step(iter([given]))
+    return Run(result, tree.leaves(result), first_difference(tree.leaves(unwrap(given)), before))
+
+
+def kinds_of_rank(topology: Topology) -> list[Rank]:
+    """TP peers get the same share and DP ranks get other batches, so stage and CP rank tell all apart."""
+    size = topology
+    return [size.rank(pp=pp, vp=vp, cp=cp) for vp in range(size.vp) for pp in range(size.pp) for cp in range(size.cp)]
+
+
+def fields_of(step: Step) -> Mapping[str, Field]:
+    return step.fields if isinstance(step, DataStep) else {}
+
+
+def entries_of(values: tree.Leaves, fields: Mapping[str, Field]) -> list[Entry]:
+    return [Entry.of(path, v.shape, v.dtype, fields) for path, v in values.items() if isinstance(v, Tensor)]
+
+
+@dataclass
+class Anchor:
+    """The tensor that stands for one sequence: `rows` by `length` tokens, the latter on axis `dim`."""
+
+    entry: Entry
+    rows: int
+    length: int
+    dim: int
+
+    def numbers(self, tensor: Tensor) -> np.ndarray:
+        """One value for each token, as [rows, length]."""
+        tokens_second = tensor[None] if self.dim == 0 else tensor.movedim(self.dim, 1)
+        return tokens_second.reshape(*tokens_second.shape[:2], -1)[..., 0].double().numpy()
+
+    def is_per_token(self, entry: Entry) -> bool:
+        if entry.field.seq_dim is None or entry.field.sequence != self.entry.field.sequence:
+            return False
+        if entry.name in names.POSITIONS:
+            return entry.shape[-1:] == (self.length,)
+        if entry.is_attention_matrix:
+            return entry.shape[-2] == self.length
+        lead = describe.leading_shape(self.entry)
+        return entry is self.entry or entry.shape[: len(lead)] == lead
+
+
+def anchors_of(entries: list[Entry]) -> dict[str, Anchor]:
+    anchors = {}
+    for sequence in dict.fromkeys(entry.field.sequence for entry in entries):
+        if model := describe.reference([entry for entry in entries if entry.field.sequence == sequence]):
+            rows, length = (1, *describe.leading_shape(model))[-2:]
+            anchors[sequence] = Anchor(model, rows, length, describe.sequence_dim(model))
+    return anchors
+
+
+def probe(item: Any, fields: Mapping[str, Field]) -> Any:
+    """The batch with a different number, from 1, for each token, in every key that merely carries values."""
+    raw = unwrap(item)
+    values = tree.leaves(raw)
+    entries = entries_of(values, fields)
+    for anchor in anchors_of(entries).values():
+        for entry in filter(anchor.is_per_token, entries):
+            if entry is anchor.entry or (entry.name not in names.POSITIONS + names.MASKS and entry.dtype != torch.bool):
+                dim = anchor.dim if entry is anchor.entry else min(anchor.dim, 1)
+                shape = [1] * len(entry.shape)
+                shape[0], shape[dim] = anchor.rows, anchor.length
+                dtype = torch.float64 if entry.dtype.is_floating_point else torch.int64
+                numbers = torch.arange(1, 1 + anchor.rows * anchor.length, dtype=dtype)
+                values[entry.path] = numbers.view(shape).expand(entry.shape).contiguous()
+    numbered = tree.rebuild(raw, values)
+    return numbered if raw is item else (numbered, *item[1:])
+
+
+def places(anchor: Anchor, whole: Tensor, piece: Tensor) -> np.ndarray:
+    """For each slot of a probe's piece, the index of its token in the flattened whole; -1 for padding."""
+    known, found = anchor.numbers(whole).ravel(), anchor.numbers(piece)
+    order = known.argsort()
+    index = order[np.searchsorted(known, found, sorter=order).clip(max=len(known) - 1)]
+    return np.where(known[index] == found, index, -1)

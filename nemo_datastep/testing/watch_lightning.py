@@ -1,0 +1,122 @@
+"""Find the training batches of a Lightning script, run as one rank of a world that does not exist."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from wrapt import register_post_import_hook, wrap_function_wrapper
+
+from nemo_datastep.testing.captured import Request
+from nemo_datastep.testing.watch_loaders import Finish, Found, take
+
+
+def install(request: Request, finish: Finish, on_trainer: Callable[[], None]) -> None:
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        register_post_import_hook(lambda pl: _Watch(pl, request, finish, on_trainer), package)
+
+
+class _Watch:
+    def __init__(self, pl: Any, request: Request, finish: Finish, on_trainer: Callable[[], None]) -> None:
+        self._pl, self._request, self._finish, self._on_trainer = pl, request, finish, on_trainer
+        self._dp_size = 1
+        wrap_function_wrapper(pl.Trainer, "__init__", self._build_trainer)
+        wrap_function_wrapper(pl.loops._TrainingEpochLoop, "advance", self._first_stock_step)
+
+    def _build_trainer(self, original: Any, trainer: Any, args: Any, options: dict[str, Any]) -> None:
+        self._on_trainer()
+        strategy = options.get("strategy")
+        ours = any(base.__module__ == "nemo_datastep.lightning.strategy" for base in type(strategy).__mro__)
+        replica = strategy.topology.tp * strategy.topology.pp * strategy.topology.cp if ours else 1  # type: ignore[union-attr]
+        world = _world_size(options, strategy.topology.world_size if ours else 1)  # type: ignore[union-attr]
+        self._dp_size, dp_rank = max(world // replica, 1), self._request.dp_rank
+        if not 0 <= dp_rank < self._dp_size:
+            self._finish(f"has {self._dp_size} DP rank(s), so there is no DP rank {dp_rank}.")
+        plugins = options.get("plugins") or []
+        environments = importlib.import_module(f"{self._pl.__name__}.plugins.environments")
+        plugins = [p for p in (plugins if isinstance(plugins, list) else [plugins]) if not isinstance(p, environments.ClusterEnvironment)]
+        distributed = ours or world > 1 or (strategy not in (None, "auto") and "single" not in str(strategy).lower())
+        if distributed:
+            rank = dp_rank * (strategy.topology.tp * strategy.topology.cp if ours else 1)  # type: ignore[union-attr]
+            plugins.append(_lone_node(environments, rank, world))
+        if ours:
+            self._take_over(strategy, trainer)
+        else:
+            strategy = self._pl.strategies.DDPStrategy() if distributed else "auto"
+        if distributed:
+            vars(strategy).update(broadcast=lambda value, src=0: value, configure_ddp=lambda: None)
+        has_logger = options.get("logger", True) is not False
+        quiet = {"logger": has_logger and self._pl.loggers.logger.DummyLogger(), "num_sanity_val_steps": 0}
+        place = {"accelerator": "cpu", "devices": 1, "num_nodes": world, "strategy": strategy, "plugins": plugins}
+        original(*args, **options | place | quiet)
+
+    def _first_stock_step(self, _: Any, loop: Any, args: Any, __: Any) -> NoReturn:
+        fetcher, module = args[0], loop.trainer.lightning_module
+        items = next(fetcher) if "dataloader_iter" in inspect.signature(module.training_step).parameters else fetcher
+        batches = take((item[0] for item in items), self._request.batches, self._finish)
+        if (key := self._request.loader) is not None:
+            loaders = loop.trainer.train_dataloader
+            keys = list(loaders) if isinstance(loaders, dict) else list(range(len(loaders))) if isinstance(loaders, (list, tuple)) else []
+            if key not in keys:
+                self._finish(f"has no training loader {key!r}; it has {keys or 'just one'}.")
+            batches = [batch[key] for batch in batches]
+        self._finish(Found(batches, "Lightning's training loader", in_lightning=True))
+
+    def _take_over(self, strategy: Any, trainer: Any) -> None:
+        """Build no model: take the batches where the strategy would set the model up."""
+
+        def setup(_: Any) -> NoReturn:
+            from nemo_datastep.lightning.options import data_step_of
+
+            if self._request.loader is not None:
+                self._finish("has just one training loader, so there is none to pick.")
+            batches = take(_microbatches(strategy, trainer), self._request.batches, self._finish)
+            step = data_step_of(trainer.lightning_module)
+            self._finish(Found(batches, "MegatronStrategy", strategy.topology, step, strategy.checks, in_lightning=True))
+
+        vars(strategy).update(setup=setup, load_model_state_dict=lambda *_, **__: None)
+        vars(trainer).update(dict.fromkeys(("validate", "test", "predict"), lambda *_, **__: [{}]))
+        call: Any = importlib.import_module(f"{self._pl.__name__}.trainer.call")
+        call._call_configure_model = lambda _: None
+
+
+def _microbatches(strategy: Any, trainer: Any) -> Iterator[Any]:
+    trainer.fit_loop.setup_data()
+    loader = trainer.train_dataloader
+    for ticket in loader:
+        try:
+            strategy.batch_to_device(ticket)
+        except StopIteration:
+            return
+        if (step := loader.due()).error is not None:
+            raise step.error
+        yield from step.batches
+        with loader.use(lambda _: None):
+            pass
+
+
+def _world_size(options: dict[str, Any], by_default: int) -> int:
+    devices, nodes = options.get("devices", "auto"), options.get("num_nodes", 1)
+    if isinstance(devices, str) and devices != "auto":
+        devices = devices.strip(",").split(",") if "," in devices else int(devices)
+    if devices in ("auto", -1):
+        return max(by_default, nodes)
+    return nodes * (devices if isinstance(devices, int) else len(devices))
+
+
+def _lone_node(environments: Any, rank: int, world: int) -> Any:
+    """Every rank counts as a node with one device. Torch's fake backend makes their collectives return at once."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    class LoneNode(environments.LightningEnvironment):
+        creates_processes_externally = True
+
+        def node_rank(self) -> int:
+            return rank
+
+    if not dist.is_initialized():
+        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world)
+    return LoneNode()

@@ -1,0 +1,176 @@
+"""Find the training batches of a plain loop, Accelerate or the transformers Trainer.
+
+Every pass over a loader is noted. The one in progress when a model first runs with gradients is the
+training one, so a peek at a batch, a pass for statistics or a first validation is not taken for it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import cloudpickle
+import torch
+from wrapt import register_post_import_hook, wrap_function_wrapper
+
+from nemo_datastep.feed.checks import Checks
+from nemo_datastep.testing.captured import Request
+from nemo_datastep.topology import Topology
+
+_LOADERS = {
+    "torch.utils.data": ["DataLoader"],
+    "torchdata.stateful_dataloader": ["StatefulDataLoader"],
+    "accelerate.data_loader": ["DataLoaderShard", "DataLoaderDispatcher"],
+    "nemo_datastep.feed.round_robin": ["RoundRobin"],
+    "nemo_datastep.feed.staged": ["StagedLoader"],
+}
+
+
+@dataclass
+class Found:
+    """The batches, and what the script says about how they are used."""
+
+    batches: list[Any]
+    source: str
+    topology: Topology = field(default_factory=Topology)
+    data_step: Any = None
+    checks: Checks = field(default_factory=Checks)
+    in_lightning: bool = False
+
+
+Finish = Callable[[Found | str], NoReturn]
+
+
+def frozen(batch: Any) -> Any:
+    """A copy, since the script or the loader may change the batch afterwards."""
+    return pickle.loads(cloudpickle.dumps(batch))
+
+
+def take(batches: Iterator[Any], count: int, finish: Finish) -> list[Any]:
+    try:
+        return [frozen(batch) for batch in itertools.islice(batches, count)]
+    except Exception as error:
+        traceback.print_exc()
+        finish(f"has a loader that failed with {type(error).__name__}.")
+
+
+@dataclass(eq=False)
+class _Pass:
+    name: str
+    iterator: Callable[[], Any]
+    batches: list[Any] = field(default_factory=list)
+    ended: bool = False
+
+
+class _Watched:
+    def __init__(self, inner: Iterator[Any], watch: LoaderWatch) -> None:
+        self._inner, self._watch = inner, watch
+        self.record: _Pass
+
+    def __iter__(self) -> _Watched:
+        return self
+
+    def __next__(self) -> Any:
+        return self._watch.next_of(self.record, self._inner)
+
+    def __len__(self) -> int:
+        return len(self._inner)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+
+class LoaderWatch:
+    def __init__(self, request: Request, finish: Finish) -> None:
+        self._request, self._finish = request, finish
+        self._passes: list[_Pass] = []
+        self._depth, self._stopped, self._pid = 0, False, os.getpid()
+        for module, classes in _LOADERS.items():
+            for name in classes:
+                register_post_import_hook(lambda m, name=name: wrap_function_wrapper(m, f"{name}.__iter__", self._iter), module)
+        torch.nn.modules.module.register_module_forward_pre_hook(self._before_forward)
+        wrap_function_wrapper(torch.autograd, "backward", self._backward)
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def next_of(self, record: _Pass, inner: Iterator[Any]) -> Any:
+        try:
+            with self._inside_loader():
+                batch = next(inner)
+        except StopIteration:
+            record.ended = True
+            raise
+        if len(record.batches) < self._request.batches:
+            record.batches.append(frozen(batch))
+        if self._active and self._passes.index(record) == self._request.loader:
+            self._deliver(record)
+        return batch
+
+    def script_ended(self) -> NoReturn:
+        if self._stopped:
+            self._finish("made a Lightning Trainer, but ended without training with it.")
+        if len(self._passes) == 1 and self._request.loader is None:  # a script that only reads
+            self._deliver(self._passes[0])
+        self._finish(f"ended without a training step. {self._choices()}")
+
+    @property
+    def _active(self) -> bool:
+        return not self._stopped and not self._depth and os.getpid() == self._pid
+
+    @contextmanager
+    def _inside_loader(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def _iter(self, original: Any, loader: Any, args: Any, kwargs: Any) -> Any:
+        if not self._active:
+            return original(*args, **kwargs)
+        with self._inside_loader():
+            watched = _Watched(original(*args, **kwargs), self)
+        dataset = getattr(loader, "dataset", None)
+        name = type(loader).__name__ + ("" if dataset is None else f" over {type(dataset).__name__}")
+        watched.record = _Pass(name, weakref.ref(watched))
+        self._passes.append(watched.record)
+        return watched
+
+    def _before_forward(self, module: torch.nn.Module, _: Any) -> None:
+        if self._active and torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
+            # A model may also be tried on made-up input, or on a batch that was only peeked at.
+            reading = [one for one in self._passes if one.batches and one.iterator() and not one.ended]
+            if len(reading) == 1 and self._request.loader is None:
+                self._deliver(reading[0])
+            if len(reading) > 1 and self._request.loader is None:
+                self._finish(f"reads several loaders at once. {self._choices()}")
+
+    def _backward(self, original: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if not self._active:
+            return original(*args, **kwargs)
+        read = [one for one in self._passes if one.batches]
+        if read and self._request.loader is None:
+            self._deliver(read[-1])
+        self._finish(f"began to train before it read the loader to capture. {self._choices()}")
+
+    def _deliver(self, record: _Pass) -> NoReturn:
+        if self._request.dp_rank:
+            self._finish("is no Lightning script, so it runs as one process and has only DP rank 0.")
+        watched, missing = record.iterator(), self._request.batches - len(record.batches)
+        with self._inside_loader():
+            more = take(watched._inner, missing, self._finish) if watched is not None and not record.ended else []
+        self._finish(Found(record.batches + more, record.name))
+
+    def _choices(self) -> str:
+        if not self._passes:
+            return "It never touched a DataLoader."
+        listed = ", ".join(f"{number}: {one.name}" for number, one in enumerate(self._passes[:8]))
+        return f"Pick a loader by its number ({listed})."

@@ -1,0 +1,50 @@
+"""What a mocked callable returns: a model that has no weights to load."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import MagicMock
+
+import torch
+from torch import nn
+
+
+class Placeholder(nn.Module):
+    """Enough of a model for an optimizer and `.to(...)`. Any other public attribute is a mock."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(1))
+
+    def forward(self, *_: Any, **__: Any) -> Any:
+        return MagicMock()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            # Libraries probe for `module`, `hf_device_map` and the like, and must not find them.
+            if name.startswith(("_", "hf_", "is_")) or name in ("module", "weight"):
+                raise
+            return MagicMock()
+
+
+def stand_in_for(original: Any) -> Callable[..., Any]:
+    owner = getattr(original, "__self__", None)
+    builds_hf_model = hasattr(owner, "from_config") or hasattr(owner, "_from_config")
+    if getattr(original, "__name__", "") == "from_pretrained" and builds_hf_model:
+        return lambda name, *_, **options: _on_meta_device(owner, name, options)
+    return Placeholder
+
+
+def _on_meta_device(owner: Any, name: str, options: dict[str, Any]) -> Any:
+    """The real class, since transformers' Trainer drops the keys that the model's `forward` does not name."""
+    from transformers import AutoConfig
+
+    hub = {key: options[key] for key in ("revision", "cache_dir", "token", "trust_remote_code") if key in options}
+    config = options.get("config") or AutoConfig.from_pretrained(name, **hub)
+    with torch.device("meta"):
+        model = (getattr(owner, "from_config", None) or owner._from_config)(config)
+    model._apply = lambda *_, **__: model  # there is nothing to move
+    return model
