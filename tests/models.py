@@ -58,7 +58,10 @@ def shards(chunks, what):
     for chunk in chunks:
         for shard in nested_values(sharded_state(chunk)):
             if isinstance(shard, ShardedTensor) and isinstance(shard.data, torch.nn.Parameter):
-                layer, starts = shard.global_offset[: shard.prepend_axis_num], shard.global_offset[shard.prepend_axis_num :]
+                layer, starts = (
+                    shard.global_offset[: shard.prepend_axis_num],
+                    shard.global_offset[shard.prepend_axis_num :],
+                )
                 where = tuple(slice(start, start + size) for start, size in zip(starts, shard.data.shape, strict=True))
                 found.append(((shard.key, *layer), where, what(shard.data).detach().float().cpu().clone()))
     return found
@@ -70,7 +73,9 @@ def assert_same_shards(of_ranks, whole, atol=2e-5):
     assert max(values.abs().max() for values in reference.values()) > 100 * atol
     assert {name for own in of_ranks for name, _, _ in own} == set(reference)
     for name, where, values in (shard for own in of_ranks for shard in own):
-        torch.testing.assert_close(values, reference[name][where], atol=atol, rtol=1e-4, msg=lambda m, n=name: f"{n}: {m}")
+        torch.testing.assert_close(
+            values, reference[name][where], atol=atol, rtol=1e-4, msg=lambda m, n=name: f"{n}: {m}"
+        )
 
 
 class Module(L.LightningModule):
@@ -114,7 +119,12 @@ class Module(L.LightningModule):
 
 
 def trainer(layout=None, **options):
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     defaults = quiet | {"accelerator": "cpu", "num_sanity_val_steps": 0}
     if "max_steps" not in options:
         defaults["max_epochs"] = 1

@@ -53,7 +53,9 @@ def on_ranks(world, function, *args, timeout=240):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        ranks = [_context.Process(target=_rank_main, args=(function, args, r, world, port, folder)) for r in range(world)]
+        ranks = [
+            _context.Process(target=_rank_main, args=(function, args, r, world, port, folder)) for r in range(world)
+        ]
         try:
             for process in ranks:
                 process.start()

@@ -51,7 +51,10 @@ class Noisy(Dataset):
 class Stream(IterableDataset):
     def __iter__(self):
         worker = get_worker_info()
-        return (1000 * random.randrange(9) + n for n in range(worker.id if worker else 0, 5, worker.num_workers if worker else 1))
+        return (
+            1000 * random.randrange(9) + n
+            for n in range(worker.id if worker else 0, 5, worker.num_workers if worker else 1)
+        )
 
 
 class Cursor(IterableDataset):
@@ -131,9 +134,16 @@ def test_resume_at_every_position_across_stage_epoch_and_rotation_boundaries(kin
 
 
 @settings(max_examples=25)
-@given(st.lists(st.tuples(st.integers(1, 3), st.lists(st.integers(1, 4), min_size=1, max_size=3)), min_size=1, max_size=3), st.integers(1, 3), st.data())
+@given(
+    st.lists(st.tuples(st.integers(1, 3), st.lists(st.integers(1, 4), min_size=1, max_size=3)), min_size=1, max_size=3),
+    st.integers(1, 3),
+    st.data(),
+)
 def test_any_plan_reads_what_a_plain_model_of_it_reads(plan, microbatches, data):
-    sources = [[list(range(100 * s + 10 * i, 100 * s + 10 * i + n)) for i, n in enumerate(sizes)] for s, (_, sizes) in enumerate(plan)]
+    sources = [
+        [list(range(100 * s + 10 * i, 100 * s + 10 * i + n)) for i, n in enumerate(sizes)]
+        for s, (_, sizes) in enumerate(plan)
+    ]
     starts = [0, *itertools.accumulate(steps for steps, _ in plan)]
     expected = []
     for (steps, _), lists in zip(plan, sources, strict=True):
@@ -141,7 +151,10 @@ def test_any_plan_reads_what_a_plain_model_of_it_reads(plan, microbatches, data)
         expected += itertools.islice(itertools.cycle(epoch), steps * microbatches)
 
     def make():
-        return staged(*[(f"s{i}", starts[i], RoundRobin(lists), True) for i, lists in enumerate(sources)], microbatches=microbatches)
+        return staged(
+            *[(f"s{i}", starts[i], RoundRobin(lists), True) for i, lists in enumerate(sources)],
+            microbatches=microbatches,
+        )
 
     position = data.draw(st.integers(0, len(expected)))
     assert list(itertools.islice(resumed(make, position), len(expected) - position)) == expected[position:]
@@ -154,7 +167,15 @@ def test_stages_from_0_and_10_resumed_after_5():
 
 def test_a_loader_in_two_stages_goes_on_where_it_stopped():
     for shared in (numbers(0, 5), iter(range(5)), lambda: numbers(0, 5)):
-        assert flat(staged(("a", 0, shared), ("b", 2, [77]), ("c", 3, RoundRobin([shared, [88]])))) == [0, 1, 77, 2, 88, 3, 4]
+        assert flat(staged(("a", 0, shared), ("b", 2, [77]), ("c", 3, RoundRobin([shared, [88]])))) == [
+            0,
+            1,
+            77,
+            2,
+            88,
+            3,
+            4,
+        ]
 
 
 def test_epochs_are_shuffled_anew_and_the_seed_counts(monkeypatch):
@@ -317,7 +338,9 @@ def test_a_state_loaded_behind_our_back_is_not_dropped_silently():
 
 
 def stored_plan():
-    return staged(("a", 0, numbers(0, 4, shuffle=True), True), ("b", 5, RoundRobin([Cursor(), numbers(50, 4, shuffle=True)])))
+    return staged(
+        ("a", 0, numbers(0, 4, shuffle=True), True), ("b", 5, RoundRobin([Cursor(), numbers(50, 4, shuffle=True)]))
+    )
 
 
 def test_a_stored_state_of_version_1_opens():

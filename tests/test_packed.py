@@ -95,7 +95,12 @@ def test_hugging_face_labels_are_shifted_before_the_cut():
 
 
 def test_given_shift_labels_are_kept():
-    assert row(cut({"input_ids": ids(), "labels": ids(), "shift_labels": ids(start=50)})["shift_labels"]) == [50, 51, 56, 57]
+    assert row(cut({"input_ids": ids(), "labels": ids(), "shift_labels": ids(start=50)})["shift_labels"]) == [
+        50,
+        51,
+        56,
+        57,
+    ]
 
 
 def test_restarting_positions_are_documents_only_without_a_mask():
@@ -129,7 +134,10 @@ def test_a_container_that_cannot_take_new_keys_says_so():
         ({"cu_seqlens": bounds([0, 5, 8]), "cu_seqlens_padded": bounds([0, 4, 8])}, "'cu_seqlens' disagrees"),
         ({"cu_seqlens": bounds([0, 4, 8, -1]), "cu_seqlens_argmin": bounds([2])}, "'cu_seqlens_argmin' is"),
         ({"cu_seqlens": bounds([0, 4, 8]), "max_seqlen": 3}, "'max_seqlen' is 3"),
-        ({"cu_seqlens": bounds([0, 3, 8]), "attention_mask": torch.ones(1, 1, 8, 8)}, "'attention_mask'.*drop the mask"),
+        (
+            {"cu_seqlens": bounds([0, 3, 8]), "attention_mask": torch.ones(1, 1, 8, 8)},
+            "'attention_mask'.*drop the mask",
+        ),
     ],
 )
 def test_bad_boundaries_are_refused_on_every_stage(keys, message):
@@ -174,7 +182,9 @@ def cases(draw):
             del batch["position_ids"]
     if draw(st.booleans()):
         batch = {key: value if value.dtype is torch.bfloat16 else value.numpy() for key, value in batch.items()}
-    wrap, find = draw(st.sampled_from([(lambda b: b, lambda r: r), (lambda b: [{"a": (b, "x")}], lambda r: r[0]["a"][0])]))
+    wrap, find = draw(
+        st.sampled_from([(lambda b: b, lambda r: r), (lambda b: [{"a": (b, "x")}], lambda r: r[0]["a"][0])])
+    )
     return wrap(batch), find, positions.flatten().tolist(), lengths, "dense" not in dialect
 
 

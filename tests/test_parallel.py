@@ -12,7 +12,16 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from models import VOCAB, assert_same_shards, microbatch, shards, tiny_gpt
 from processes import alone, on_ranks
 
-from nemo_datastep import BatchError, DataStep, LayoutError, MegatronParallel, current_rank, gather_sequence, presets, split_sequence
+from nemo_datastep import (
+    BatchError,
+    DataStep,
+    LayoutError,
+    MegatronParallel,
+    current_rank,
+    gather_sequence,
+    presets,
+    split_sequence,
+)
 from nemo_datastep.megatron import gpt_forward_step, gpt_layer_spec, masked_sum, parallel_run, token_loss
 
 DOCUMENTS = [[5, 1, 6], [9, 3]]
@@ -78,7 +87,11 @@ def with_own_norms(config):
 
 MODELS = {
     "plain": dict,
-    "tied": lambda: {"model": {"share_embeddings_and_output_weights": True}, "num_attention_heads": 4, "num_query_groups": 2},
+    "tied": lambda: {
+        "model": {"share_embeddings_and_output_weights": True},
+        "num_attention_heads": 4,
+        "num_query_groups": 2,
+    },
     "recomputed": lambda: {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
     "sequence parallel": lambda: {"spec": with_own_norms, "sequence_parallel": current_rank().topology.tp > 1},
     "stock attention": lambda: {"spec": lambda _: get_gpt_layer_local_spec()},
@@ -127,7 +140,8 @@ def test_loss_and_gradients_equal_one_process(world, layout, kind):
 
 
 @pytest.mark.parametrize(
-    ("together", "apart"), [("packed", "documents one by one"), ("left padded", "not padded"), ("flattened", "not flattened")]
+    ("together", "apart"),
+    [("packed", "documents one by one"), ("left padded", "not padded"), ("flattened", "not flattened")],
 )
 def test_packing_and_padding_change_nothing(together, apart):
     results = one_process("plain")
@@ -136,7 +150,9 @@ def test_packing_and_padding_change_nothing(together, apart):
 
 
 def test_our_attention_equals_megatron_cores():
-    for name, (loss, gradients, _) in alone(run_cases, {}, "stock attention", ["uneven weights", "custom mask"]).items():
+    for name, (loss, gradients, _) in alone(
+        run_cases, {}, "stock attention", ["uneven weights", "custom mask"]
+    ).items():
         assert one_process("plain")[name][0] == pytest.approx(loss, abs=1e-5)
         assert_same_shards([one_process("plain")[name][1]], gradients)
 
@@ -144,7 +160,9 @@ def test_our_attention_equals_megatron_cores():
 def against_autograd():
     with parallel_run(cuda=False):
         chunks, batches = tiny_gpt(), CASES["uneven weights"]()
-        sums = [(chunks(b["tokens"], b["position_ids"], None, labels=b["labels"]) * b["loss_mask"]).sum() for b in batches]
+        sums = [
+            (chunks(b["tokens"], b["position_ids"], None, labels=b["labels"]) * b["loss_mask"]).sum() for b in batches
+        ]
         expected = sum(sums) / sum(batch["loss_mask"].sum() for batch in batches)
         expected.backward()
         return expected.item(), shards(chunks, lambda parameter: parameter.grad)

@@ -15,7 +15,16 @@ from models import Module, fit, loader, microbatch, sample, samples, trainer
 from processes import alone, on_ranks
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
-from nemo_datastep import BatchError, Checks, DataExhausted, DataStage, ResumeError, RoundRobin, StagedLoader, current_rank
+from nemo_datastep import (
+    BatchError,
+    Checks,
+    DataExhausted,
+    DataStage,
+    ResumeError,
+    RoundRobin,
+    StagedLoader,
+    current_rank,
+)
 
 DP2 = {"dp": 2}
 
@@ -38,7 +47,9 @@ def uneven(dp):
     sampler = DistributedSampler(range(5), dp, int(os.environ["RANK"]), shuffle=False)
     for make in (lambda: loader(5), lambda: DataLoader(OwnShare(5)), lambda: loader(5, sampler=sampler)):
         module = fit(make(), layout, small(), val=make())
-        results.append((module.seen, module.validated[:], module.losses, module.trainer.callback_metrics["val_loss"].item()))
+        results.append(
+            (module.seen, module.validated[:], module.losses, module.trainer.callback_metrics["val_loss"].item())
+        )
     wide = trainer({"dp": dp}).validate(module, loader(5, batch_size=8 // dp), verbose=False)
     assert wide[0]["val_loss"] == pytest.approx(results[0][3])
     return results
@@ -54,7 +65,9 @@ def test_uneven_dp_ranks_neither_hang_nor_lose_nor_repeat_a_sample():
 def stages():
     shared = loader(5, shuffle=True)
     rotation = RoundRobin([loader(2, 20, length=12), lambda: loader(5, 30, shuffle=True)])
-    return StagedLoader([DataStage("a", 0, shared, repeat=True), DataStage("b", 3, rotation), DataStage("c", 4, shared, repeat=True)])
+    return StagedLoader(
+        [DataStage("a", 0, shared, repeat=True), DataStage("b", 3, rotation), DataStage("c", 4, shared, repeat=True)]
+    )
 
 
 DATA = {
@@ -84,12 +97,19 @@ def resume_everywhere(kind, layout):
     whole = run(callbacks=[every_step], enable_checkpointing=True)
     for step in range(1, whole.global_step):
         # One was saved by the step's own hook, the other as a run that max_steps had stopped wound down.
-        run(max_steps=step, callbacks=[ModelCheckpoint("stopped", "{step}", save_on_train_epoch_end=True)], enable_checkpointing=True)
+        run(
+            max_steps=step,
+            callbacks=[ModelCheckpoint("stopped", "{step}", save_on_train_epoch_end=True)],
+            enable_checkpointing=True,
+        )
         for folder in ("steps", "stopped"):
             rest = run(ckpt_path=f"{folder}/step={step}.ckpt")
             assert rest.steps == {k: v for k, v in whole.steps.items() if k >= step}, (folder, step)
             assert rest.losses == whole.losses[step:], (folder, step)
-            assert [v for v in rest.validations if v > step] == [v for v in whole.validations if v > step], (folder, step)
+            assert [v for v in rest.validations if v > step] == [v for v in whole.validations if v > step], (
+                folder,
+                step,
+            )
     return whole.global_step
 
 
@@ -117,7 +137,9 @@ def resume_cases():
     built = []
 
     def plan():
-        return StagedLoader([DataStage("a", 0, loader(50)), DataStage("b", 10, lambda: built.append(1) or loader(2, 50))])
+        return StagedLoader(
+            [DataStage("a", 0, loader(50)), DataStage("b", 10, lambda: built.append(1) or loader(2, 50))]
+        )
 
     run, module, feed = trainer(max_steps=5), small(), plan()
     run.fit(module, feed)
@@ -196,7 +218,9 @@ def ends_and_errors():
     logging.getLogger("nemo_datastep").addFilter(lambda record: messages.append(record.getMessage()))
     exact = fit(StagedLoader([DataStage("a", 0, loader(5)), DataStage("b", 3, loader(1, 50))]), DP2, small())
     assert exact.steps == [{0: [0], 1: [2], 2: [4], 3: [50]}, {0: [1], 1: [3]}][rank]
-    assert messages[1:] == ([] if rank else ["Data stage 'b' at step 3, until its data ends. Consumed: a: 5 samples, 40 tokens."])
+    assert messages[1:] == (
+        [] if rank else ["Data stage 'b' at step 3, until its data ends. Consumed: a: 5 samples, 40 tokens."]
+    )
     with pytest.raises(DataExhausted, match="'a' ran out of data at step 3"):
         fit(StagedLoader([DataStage("a", 0, loader(5)), DataStage("b", 4, loader(2))]), DP2, module := small())
     return len(module.losses)
@@ -219,7 +243,11 @@ def checks():
     own_order = loader(4, sampler=[[0, 1, 2, 3], [3, 2, 1, 0]][rank])
     later = StagedLoader([DataStage("a", 0, loader(20)), DataStage("b", 5, spoiled(9, 3, tokens=negative))])
     cases = [
-        (spoiled(4, 3, tokens=negative), DP2, r"Step 1 of 'train': on rank dp=1, 'tokens' holds -3 at \[0, 2\].*token_ids=False"),
+        (
+            spoiled(4, 3, tokens=negative),
+            DP2,
+            r"Step 1 of 'train': on rank dp=1, 'tokens' holds -3 at \[0, 2\].*token_ids=False",
+        ),
         (spoiled(4, 0, labels=torch.full((8,), 64)), DP2, r"'labels' holds 64.*not in 0\.\.63"),
         (spoiled(4, 0, loss_mask=torch.full((8,), torch.nan)), DP2, r"'loss_mask' holds nan.*finite=False"),
         (later, DP2, "Step 6 in stage 'b'.*'tokens' holds -3"),
@@ -243,7 +271,11 @@ def test_checks_fail_on_every_rank_with_stage_step_and_key():
 
 
 def test_ignored_labels_and_additive_masks_pass_the_checks():
-    batch = {"labels": torch.tensor([[-100, -1, 3]]), "loss_mask": torch.tensor([[1, 0, 1]]), "attention_mask": torch.tensor(-torch.inf)}
+    batch = {
+        "labels": torch.tensor([[-100, -1, 3]]),
+        "loss_mask": torch.tensor([[1, 0, 1]]),
+        "attention_mask": torch.tensor(-torch.inf),
+    }
     Checks(vocab_size=4).check_values(batch)
     with pytest.raises(BatchError, match="'labels' holds 3"):
         Checks(vocab_size=3).check_values(batch)

@@ -37,7 +37,11 @@ def test_split_gives_what_the_step_gives():
 
 @pytest.mark.parametrize(
     ("pieces", "options", "message"),
-    [([ids(4), ids(4)], {}, "needs length"), ([ids(4), ids(4)], {"length": 12}, "hold 8"), (ids(4), {"length": 8}, "no CP group")],
+    [
+        ([ids(4), ids(4)], {}, "needs length"),
+        ([ids(4), ids(4)], {"length": 12}, "hold 8"),
+        (ids(4), {"length": 8}, "no CP group"),
+    ],
 )
 def test_gather_does_not_guess(pieces, options, message):
     with pytest.raises(BatchError, match=message):

@@ -108,7 +108,12 @@ def read_only(array):
 
 @pytest.mark.parametrize(
     "array",
-    [np.arange(8, dtype=np.uint16), np.arange(8)[::-1].copy()[::-1], np.arange(8, dtype=">i4"), read_only(np.arange(8))],
+    [
+        np.arange(8, dtype=np.uint16),
+        np.arange(8)[::-1].copy()[::-1],
+        np.arange(8, dtype=">i4"),
+        read_only(np.arange(8)),
+    ],
 )
 def test_numeric_arrays_become_tensors(array):
     assert row(cut({"tokens": array[None]})["tokens"]) == [0, 1, 6, 7]
@@ -152,7 +157,9 @@ def test_routing_over_four_stages_with_mtp_on_the_third():
 
 
 def test_virtual_chunks_are_stages_of_their_own():
-    results = {(r.pp, r.vp): present(default_data_step(iter([gpt_batch()]), rank=r)) for r in Topology(pp=2, vp=2).ranks()}
+    results = {
+        (r.pp, r.vp): present(default_data_step(iter([gpt_batch()]), rank=r)) for r in Topology(pp=2, vp=2).ranks()
+    }
     assert [place for place, keys in results.items() if "tokens" in keys] == [(0, 0)]
     assert [place for place, keys in results.items() if "labels" in keys] == [(1, 1)]
 

@@ -54,13 +54,19 @@ class Watched(Module):
 def train_and_evaluate(layout):
     module = Watched(optimizer=sgd_with_schedule)
     logger = CSVLogger("logs")
-    run = trainer(layout | {"microbatches": 4 // layout.get("dp", 1)}, gradient_clip_val=0.1, logger=logger, log_every_n_steps=1)
+    run = trainer(
+        layout | {"microbatches": 4 // layout.get("dp", 1)}, gradient_clip_val=0.1, logger=logger, log_every_n_steps=1
+    )
     run.fit(module, loader(9, shuffle=True), loader(5, 20, batch_size=2))
     assert module.validations == [3]
     metrics = {name: run.callback_metrics[name].item() for name in ("val_loss", "own_loss", "tokens")}
     metrics["bar"] = run.progress_bar_metrics["train_loss"]
     metrics |= run.test(module, loader(5, 20), verbose=False)[0]
-    rows = list(csv.DictReader(Path(logger.log_dir, "metrics.csv").open())) if run.is_global_zero else None
+    rows = (
+        list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines()))
+        if run.is_global_zero
+        else None
+    )
     weights = shards(module.model, lambda parameter: parameter)
     return module.losses, metrics, module.gradients, weights, rows, run.optimizers[0].param_groups[0]["lr"]
 
@@ -70,7 +76,9 @@ def one_process():
     return alone(train_and_evaluate, {})
 
 
-@pytest.mark.parametrize(("world", "layout"), [(4, {"pp": 2, "cp": 2}), (4, {"tp": 2, "dp": 2}), (2, {"pp": 2, "vp": 2})], ids=str)
+@pytest.mark.parametrize(
+    ("world", "layout"), [(4, {"pp": 2, "cp": 2}), (4, {"tp": 2, "dp": 2}), (2, {"pp": 2, "vp": 2})], ids=str
+)
 def test_every_layout_trains_like_one_process(world, layout, one_process):
     losses, metrics, gradients, weights, _, _ = one_process
     of_ranks = on_ranks(world, train_and_evaluate, layout)
@@ -115,7 +123,14 @@ def counters():
     assert (unsized.seen, unsized.validations) == ([[0, 1], [2, 3]], [2])
     assert fit(loader(20), {"microbatches": 3}, limit_train_batches=2, max_epochs=2).seen == [[0, 1, 2], [3, 4, 5]] * 2
     assert fit(iter(loader(20)), limit_train_batches=4, max_epochs=2).seen == [[number] for number in range(8)]
-    halves = fit(loader(12), {"microbatches": 3}, val=loader(9), val_check_interval=0.5, limit_val_batches=1, num_sanity_val_steps=2)
+    halves = fit(
+        loader(12),
+        {"microbatches": 3},
+        val=loader(9),
+        val_check_interval=0.5,
+        limit_val_batches=1,
+        num_sanity_val_steps=2,
+    )
     assert (halves.validations, halves.validated) == ([2, 4], [0, 1, 2] * 2)
     assert halves.trainer.estimated_stepping_batches == 4
     assert fit(loader(9), {"microbatches": 2}, fast_dev_run=2).seen == [[0, 1], [2, 3]]
@@ -138,7 +153,9 @@ def noisy_collate(rows):
 
 def random_batches():
     torch.manual_seed(int(os.environ["RANK"]))
-    seen = [fit(loader(8, collate_fn=noisy_collate, num_workers=workers), {"cp": 2, "dp": 2}).seen for workers in (0, 1)]
+    seen = [
+        fit(loader(8, collate_fn=noisy_collate, num_workers=workers), {"cp": 2, "dp": 2}).seen for workers in (0, 1)
+    ]
     assert seen[0] == seen[1]
     return seen[0]
 
@@ -282,7 +299,14 @@ def two_groups(module):
 
 def leg(layout, steps, precision, start, end, settings):
     module = Module(optimizer=two_groups, **settings)
-    fit(loader(20, shuffle=True), layout | {"microbatches": 2}, module, max_steps=steps, ckpt_path=start, precision=precision)
+    fit(
+        loader(20, shuffle=True),
+        layout | {"microbatches": 2},
+        module,
+        max_steps=steps,
+        ckpt_path=start,
+        precision=precision,
+    )
     if end:
         module.trainer.save_checkpoint(end)
     assert {p.dtype for p in module.parameters()} == {torch.float32 if precision == 32 else torch.bfloat16}
@@ -291,7 +315,10 @@ def leg(layout, steps, precision, start, end, settings):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [(32, 1e-5), ("bf16-mixed", 0.05)])
 def test_a_checkpoint_loads_at_other_layouts(tmp_path, precision, tolerance):
-    path, settings = tmp_path / "same.ckpt", {"gated_linear_unit": True, "model": {"share_embeddings_and_output_weights": True}}
+    path, settings = (
+        tmp_path / "same.ckpt",
+        {"gated_linear_unit": True, "model": {"share_embeddings_and_output_weights": True}},
+    )
     losses = on_ranks(2, leg, {"pp": 2, "vp": 2}, 3, precision, None, path, settings)[0]
     losses += on_ranks(4, leg, {"tp": 2, "cp": 2}, 6, precision, path, path, settings)[0]
     losses += alone(leg, {}, 9, precision, path, None, settings)

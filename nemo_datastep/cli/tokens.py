@@ -21,7 +21,9 @@ Decode = Callable[[list[int]], str]
 
 
 def _per_token(values: tree.Leaves, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
-    found = (v for path, v in values.items() if tree.name_of(path) == name and isinstance(v, Tensor) and v.shape == shape)
+    found = (
+        v for path, v in values.items() if tree.name_of(path) == name and isinstance(v, Tensor) and v.shape == shape
+    )
     return next((tensor.detach().double().numpy() for tensor in found), None)
 
 
@@ -47,14 +49,20 @@ def ownership(audit: Audit) -> dict[str, Any] | None:
     ranks = []
     for cp, places in enumerate(audit.places[""]):
         trained = _trained(audit.last_stage[cp].values, places.shape) & (places >= 0)
-        shown, marks = (a.ravel() if packed else a[0] for a in (places, np.where(places < 0, 2, np.where(trained, 0, 1))))
+        shown, marks = (
+            a.ravel() if packed else a[0] for a in (places, np.where(places < 0, 2, np.where(trained, 0, 1)))
+        )
         # Padding has a place only in a layout that the step is known to follow.
         where = shown if layout is None else dataclasses.replace(layout, lengths=lengths).owned(cp)[0]
         inside = (where >= 0) & (where < total)
         seen = np.zeros((cells, 3), dtype=bool)
         seen[where[inside] * cells // total, marks[inside]] = True
         picture = "".join("+" if cell.sum() > 1 else "#-."[cell.argmax()] if cell.any() else " " for cell in seen)
-        counts = {"valid": int(trained.sum()), "masked": int((places >= 0).sum() - trained.sum()), "padding": int((places < 0).sum())}
+        counts = {
+            "valid": int(trained.sum()),
+            "masked": int((places >= 0).sum() - trained.sum()),
+            "padding": int((places < 0).sum()),
+        }
         ranks.append({"cp": cp, **counts, "picture": picture})
     starts = set(((lengths.cumsum() - lengths) * cells // total).tolist())
     return {
@@ -75,7 +83,9 @@ def decoder(name: str) -> Decode:
 
         return AutoTokenizer.from_pretrained(name).decode
     except (ImportError, OSError, ValueError) as error:
-        raise CaptureError(f"gave batches, but --tokenizer {name} cannot be loaded with transformers: {error}") from error
+        raise CaptureError(
+            f"gave batches, but --tokenizer {name} cannot be loaded with transformers: {error}"
+        ) from error
 
 
 def text(audit: Audit, decode: Decode) -> dict[str, Any] | None:
@@ -87,10 +97,14 @@ def text(audit: Audit, decode: Decode) -> dict[str, Any] | None:
     ids, trained = values[anchor.entry.path][0].long().numpy(), _trained(values, shape)[0]
     labels = _per_token(values, "shift_labels", shape)
     labels = _per_token(values, "labels", shape) if labels is None else labels
-    if labels is not None and ((is_next := trained[:-1] & (labels[0, :-1] == ids[1:])).sum() > (trained & (labels[0] == ids)).sum()):
+    if labels is not None and (
+        (is_next := trained[:-1] & (labels[0, :-1] == ids[1:])).sum() > (trained & (labels[0] == ids)).sum()
+    ):
         trained = np.concatenate([[False], is_next])  # shifted labels ask for the token that follows
     runs = []
-    for is_trained, run in itertools.groupby(zip(ids[:_TEXT_TOKENS].tolist(), trained.tolist(), strict=False), lambda pair: pair[1]):
+    for is_trained, run in itertools.groupby(
+        zip(ids[:_TEXT_TOKENS].tolist(), trained.tolist(), strict=False), lambda pair: pair[1]
+    ):
         run_ids = [token for token, _ in run]
         try:
             decoded = decode(run_ids)

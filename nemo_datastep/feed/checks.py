@@ -56,9 +56,7 @@ class Checks:
                 reason = "is negative" if self.vocab_size is None else f"is not in 0..{self.vocab_size - 1}"
                 _refuse(path, ids, bad, f"{reason}, so it is no token id", "token_ids")
 
-    def check_step(
-        self, batches: list[Any], order_marks: dict[Any, int], where: str, rank: Rank, peers: Peers
-    ) -> None:
+    def check_step(self, batches: list[Any], order_marks: dict[Any, int], where: str, rank: Rank, peers: Peers) -> None:
         """Check one step's microbatches on all ranks together. Every rank raises the same error."""
         fault, prints = None, []
         try:

@@ -85,7 +85,9 @@ class StagedLoader:
         self.step = 0
         self.trained_state: dict[str, Any] | None = None  # set by whoever reads ahead of the training
         self._in_step = 0
-        self._loaders = {s.name: pkgutil.resolve_name(s.loader) if isinstance(s.loader, str) else s.loader for s in self.stages}
+        self._loaders = {
+            s.name: pkgutil.resolve_name(s.loader) if isinstance(s.loader, str) else s.loader for s in self.stages
+        }
         self._positions: Positions = {}
         self._readers: Readers | None = None
         self._open: tuple[DataStage, Reader] | None = None

@@ -33,7 +33,13 @@ def _local(path: Any) -> Path:
 
 
 def save(
-    path: Any, checkpoint: dict[str, Any], chunks: list[Any], optimizer: Any, progress: Progress | None, rank: Rank, peers: Peers
+    path: Any,
+    checkpoint: dict[str, Any],
+    chunks: list[Any],
+    optimizer: Any,
+    progress: Progress | None,
+    rank: Rank,
+    peers: Peers,
 ) -> None:
     """Write Lightning's `checkpoint` with the shards and every DP rank's data position. All ranks must call."""
     first = rank == rank.topology.rank(device=rank.device)
@@ -62,7 +68,12 @@ def save(
 
     def finish() -> None:
         data = progress and {**vars(progress), "feed": [feed for _, feed in everyone if feed is not None]}
-        extra = {"version": FORMAT_VERSION, "shards": shards, "optimizer": _merged([c for c, _ in everyone]), "data": data}
+        extra = {
+            "version": FORMAT_VERSION,
+            "shards": shards,
+            "optimizer": _merged([c for c, _ in everyone]),
+            "data": data,
+        }
         with (draft / _INDEX).open("wb") as file:
             torch.save({**checkpoint, KEY: extra}, file)
             file.flush()

@@ -43,7 +43,7 @@ def check_options(trainer: pl.Trainer, module: pl.LightningModule) -> None:
         raise refuse(f"accelerator='{strategy.root_device.type}'", "use 'cuda' or 'cpu'")
     if trainer.accumulate_grad_batches != 1:
         raise refuse("accumulate_grad_batches", f"use MegatronStrategy(microbatches={trainer.accumulate_grad_batches})")
-    if trainer.overfit_batches:
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise refuse("overfit_batches", "use limit_train_batches with shuffle=False, or reuse_example_batch=True")
     if getattr(strategy, "_layer_sync", None):
         raise refuse("sync_batchnorm", "pipeline stages do not run the same layers")

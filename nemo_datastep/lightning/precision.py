@@ -44,7 +44,7 @@ class MegatronPrecision(Precision):
         # The schedule has run it. Its gradients sat in `main_grad`, out of reach of Lightning's zero_grad.
         self._optimizer.prepare_grads()
 
-    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **_: Any) -> Any:
+    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **_: Any) -> Any:  # type: ignore[override]
         loss = self._wrap_closure(model, optimizer, closure)
         self._optimizer.step_with_ready_grads()
         return loss

@@ -131,7 +131,9 @@ class StepRunner:
         if not since_start:
             self._announce(step.announcement)
         if checked:
-            checks.check_step(step.batches, step.order_marks, feed.describe(loader.step_number), self._rank, self._peers)
+            checks.check_step(
+                step.batches, step.order_marks, feed.describe(loader.step_number), self._rank, self._peers
+            )
 
     def _announce(self, own: Announcement | None) -> None:
         speaks = self._rank.tp == self._rank.cp == self._rank.pp == 0

@@ -126,7 +126,9 @@ class MegatronStrategy(DDPStrategy):
         if self.root_device.type == "cuda" and not importlib.util.find_spec("transformer_engine"):
             log.info("Transformer Engine is not installed, so megatron-core uses its plain PyTorch layers.")
         if self.reuse_example_batch:
-            warnings.warn("reuse_example_batch=True: every step sees the same batch, so nothing is being learned.", stacklevel=2)
+            warnings.warn(
+                "reuse_example_batch=True: every step sees the same batch, so nothing is being learned.", stacklevel=2
+            )
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -172,7 +174,9 @@ class MegatronStrategy(DDPStrategy):
             raise ValueError("configure_model() replaced the trained model with a new one. Return early if it exists.")
         precision: Any = self.precision_plugin
         if (dtype := as_list(model)[0].config.params_dtype) is not precision.dtype:
-            raise ValueError(f"The model's config has params_dtype={dtype}, and the Trainer has precision='{precision.precision}'.")
+            raise ValueError(
+                f"The model's config has params_dtype={dtype}, and the Trainer has precision='{precision.precision}'."
+            )
         if self.accelerator is not None:
             self.accelerator.setup(trainer)
         self.model_to_device()
@@ -223,7 +227,9 @@ class MegatronStrategy(DDPStrategy):
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         """Hooks and callbacks get the step's raw microbatches on this DP rank, as a list."""
         if not isinstance(batch, Ticket):
-            raise options.refuse("a CombinedLoader", "give evaluation loaders as a list, and use RoundRobin in training")
+            raise options.refuse(
+                "a CombinedLoader", "give evaluation loaders as a list, and use RoundRobin in training"
+            )
         self._due = batch.loader
         return batch.loader.due().batches
 
@@ -267,7 +273,9 @@ class MegatronStrategy(DDPStrategy):
         optimizer = self.optimizers[0] if checkpoint.get("optimizer_states") else None
         progress = self._train_loader.progress if self._train_loader is not None else self._resumed
         with self._on_this_device():  # it may be called after fit has returned
-            checkpoints.save(filepath, checkpoint, self._chunks, optimizer, progress, running_rank(), state.world_peers())
+            checkpoints.save(
+                filepath, checkpoint, self._chunks, optimizer, progress, running_rank(), state.world_peers()
+            )
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         checkpoint, self._shards = checkpoints.load(checkpoint_path, weights_only)

@@ -26,7 +26,9 @@ def _is_cuda(device: Any) -> bool:
 
 
 def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return tensor.to(*((_CPU, *args[1:]) if args and _is_cuda(args[0]) else args), **kwargs)
+    if args and _is_cuda(args[0]):
+        return tensor.to(_CPU, *args[1:], **kwargs)
+    return tensor.to(*args, **kwargs)
 
 
 def _type(tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -118,9 +120,13 @@ def stand_in() -> Iterator[None]:
     tracker = "megatron.core.tensor_parallel.random"
     seed = torch.default_generator.manual_seed
     with ExitStack() as stack:
-        stack.enter_context(patch.multiple(tracker, _get_cuda_rng_state=_get_rng_state, _set_cuda_rng_state=_set_rng_state))
+        stack.enter_context(
+            patch.multiple(tracker, _get_cuda_rng_state=_get_rng_state, _set_cuda_rng_state=_set_rng_state)
+        )
         stack.enter_context(cuda_is_cpu())
-        stack.enter_context(patch.multiple(torch.cuda, manual_seed=seed, get_rng_state=_get_rng_state, set_rng_state=_set_rng_state))
+        stack.enter_context(
+            patch.multiple(torch.cuda, manual_seed=seed, get_rng_state=_get_rng_state, set_rng_state=_set_rng_state)
+        )
         logging.getLogger(tracker).addFilter(_not_about_rng)
         stack.callback(logging.getLogger(tracker).removeFilter, _not_about_rng)
         yield

@@ -198,7 +198,9 @@ class _Stage(nn.Module):
     def __init__(self, chunk: Any) -> None:
         super().__init__()
         if not hasattr(chunk, "set_input_tensor") or not hasattr(chunk, "config"):
-            raise TypeError(f"{type(chunk).__name__} needs `config` and `set_input_tensor`, as megatron-core's models have.")
+            raise TypeError(
+                f"{type(chunk).__name__} needs `config` and `set_input_tensor`, as megatron-core's models have."
+            )
         self.module, self.config = chunk, chunk.config
         self.model_type = getattr(chunk, "model_type", ModelType.encoder_or_decoder)
         self._received: list[Tensor] = []

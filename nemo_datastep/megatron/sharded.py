@@ -23,7 +23,8 @@ def save(directory: Path, chunks: list[Any], optimizer: torch.optim.Optimizer | 
     common = None
     if optimizer is not None:
         pairs = _pairs(chunks, optimizer, shards["model"])
-        shards["optimizer"], groups = {}, [{"scalars": {}, "tensors": []} for _ in optimizer.param_groups]
+        shards["optimizer"] = {}
+        groups: list[dict[str, Any]] = [{"scalars": {}, "tensors": []} for _ in optimizer.param_groups]
         for number, (group, stepped, shard) in enumerate(pairs):
             tensors = {_MASTER: stepped.detach()} if stepped is not shard.data else {}
             for name, value in optimizer.state.get(stepped, {}).items():
@@ -58,10 +59,15 @@ def load_weights(directory: Path, chunks: list[Any], strict: bool) -> None:
 def load_optimizer(directory: Path, chunks: list[Any], optimizer: torch.optim.Optimizer, common: Any) -> None:
     groups = common["groups"]
     if len(groups) != len(optimizer.param_groups):
-        raise ResumeError(f"The checkpoint has {len(groups)} parameter groups, and the optimizer {len(optimizer.param_groups)}.")
-    pairs, wanted = _pairs(chunks, optimizer, _model_shards(chunks)), {}
+        raise ResumeError(
+            f"The checkpoint has {len(groups)} parameter groups, and the optimizer {len(optimizer.param_groups)}."
+        )
+    pairs = _pairs(chunks, optimizer, _model_shards(chunks))
+    wanted: dict[str, Any] = {}
     for number, (group, stepped, shard) in enumerate(pairs):
-        wanted |= _optimizer_shards(number, shard, {name: torch.empty_like(stepped) for name in groups[group]["tensors"]})
+        wanted |= _optimizer_shards(
+            number, shard, {name: torch.empty_like(stepped) for name in groups[group]["tensors"]}
+        )
     loaded = dist_checkpointing.load({"optimizer": wanted}, str(directory)).get("optimizer", {})
     state = optimizer.state_dict()
     for saved, live in zip(groups, state["param_groups"], strict=True):

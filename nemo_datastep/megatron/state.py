@@ -133,7 +133,7 @@ def pretending(rank: Rank) -> Iterator[None]:
     size = rank.topology
     dp, dp_cp = _Group(size.dp, rank.dp), _Group(size.dp * size.cp, rank.dp * size.cp + rank.cp)
     world = _Group(size.world_size, (rank.pp * dp_cp.members + dp_cp.index) * size.tp + rank.tp)
-    values = {
+    values: dict[str, Any] = {
         "_TENSOR_MODEL_PARALLEL_GROUP": _Group(size.tp, rank.tp),
         "_PIPELINE_MODEL_PARALLEL_GROUP": _Group(size.pp, rank.pp),
         "_CONTEXT_PARALLEL_GROUP": _Group(size.cp, rank.cp),

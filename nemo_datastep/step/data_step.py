@@ -121,10 +121,10 @@ class DataStep:
     def _check_required(self, leaves: Signature) -> None:
         paths = [path for path, _, kind in leaves if kind != "None"]
         present = {key for path in paths for key in (*path, tree.dotted(path))}
-        either = "' or '"
         if missing := [key for key in self.required if present.isdisjoint(key.split("|"))]:
+            lacks = ", ".join(" or ".join(map(repr, key.split("|"))) for key in missing)
             raise BatchError(
-                f"The batch lacks {', '.join(map(repr, missing)).replace('|', either)}, which this step requires; it has "
+                f"The batch lacks {lacks}, which this step requires; it has "
                 f"{[tree.dotted(path) for path in paths]}. Rename the key in the collate function, or "
                 "use step.extend(required=(...))."
             )

@@ -101,7 +101,8 @@ def _same_width(*tables: np.ndarray) -> list[np.ndarray]:
 def _agreed_lengths(keys: dict[Path, Tensor]) -> np.ndarray:
     (first, lengths), *others = [(path, _row_lengths(path, tensor)) for path, tensor in keys.items()]
     for path, other in others:
-        if not np.array_equal(*_same_width(lengths, other)):
+        lengths, other = _same_width(lengths, other)
+        if not np.array_equal(lengths, other):
             raise BatchError(f"'{dotted(path)}' disagrees with '{dotted(first)}': give both the same boundaries.")
     return lengths
 
@@ -133,8 +134,7 @@ def _check_summaries(values: Leaves, keys: dict[Path, Tensor], longest: int) -> 
             counts = (np.atleast_2d(on_host(bounds)) >= 0).sum(axis=1)
             if not np.array_equal(stated.ravel(), counts):
                 raise BatchError(
-                    f"'{dotted(path)}' is {stated.ravel().tolist()}, but the boundaries end at index "
-                    f"{counts.tolist()}."
+                    f"'{dotted(path)}' is {stated.ravel().tolist()}, but the boundaries end at index {counts.tolist()}."
                 )
 
 

@@ -41,9 +41,7 @@ class Layout:
     merged_rows: int = 1
 
     @classmethod
-    def of(
-        cls, lengths: np.ndarray, topology: Topology, split: str, *, packed: bool = False, rows: int = 1
-    ) -> Layout:
+    def of(cls, lengths: np.ndarray, topology: Topology, split: str, *, packed: bool = False, rows: int = 1) -> Layout:
         multiple = length_multiple(topology, split)
         if split == "zigzag":
             padded = lengths + -lengths % multiple

@@ -116,6 +116,7 @@ class Plan:
             and entry.shape[:-1] == (1,)
             and (*parent, "attention_mask") not in self._by_path
         ]
+        found: Documents | None
         if self._has_boundaries:
             model = self._models.get("") or describe.reference(self._entries)
             if model is None or (not self._models and len(model.shape) < 2):

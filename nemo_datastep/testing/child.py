@@ -20,8 +20,8 @@ from nemo_datastep.errors import CaptureError
 from nemo_datastep.megatron import cpu
 from nemo_datastep.testing import watch_lightning
 from nemo_datastep.testing.captured import Request, kill_descendants
-from nemo_datastep.testing.weightless import stand_in_for
 from nemo_datastep.testing.watch_loaders import Found, LoaderWatch
+from nemo_datastep.testing.weightless import stand_in_for
 
 
 def main() -> None:

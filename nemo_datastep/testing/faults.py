@@ -128,17 +128,29 @@ class Audit:
     def _follow_tokens(self, numbered: Any, whole: Run) -> None:
         for sequence, anchor in self.anchors.items():
             path = anchor.entry.path
-            stage = next((r for r in trace.kinds_of_rank(self._topology) if anchor.entry.field.needed_on(r)), Rank(self._topology))
-            runs = [self._run(numbered, self._topology.rank(pp=stage.pp, vp=stage.vp, cp=cp)) for cp in range(self._topology.cp)]
+            stage = next(
+                (r for r in trace.kinds_of_rank(self._topology) if anchor.entry.field.needed_on(r)),
+                Rank(self._topology),
+            )
+            runs = [
+                self._run(numbered, self._topology.rank(pp=stage.pp, vp=stage.vp, cp=cp))
+                for cp in range(self._topology.cp)
+            ]
             pieces = [run.values[path] for run in runs if run and isinstance(run.values.get(path), Tensor)]
             if len(pieces) < len(runs) or any(piece.ndim != len(anchor.entry.shape) for piece in pieces):
                 continue  # reported as raised, missing or misaligned
             self.places[sequence] = places = [trace.places(anchor, whole.values[path], piece) for piece in pieces]
-            counts = np.bincount(np.concatenate([own[own >= 0] for own in places]), minlength=anchor.rows * anchor.length)
+            counts = np.bincount(
+                np.concatenate([own[own >= 0] for own in places]), minlength=anchor.rows * anchor.length
+            )
             for kind, wrong, how in (("lost", counts == 0, "no CP rank"), ("doubled", counts > 1, "several CP ranks")):
                 if wrong.any():
                     row, token = divmod(int(wrong.argmax()), anchor.length)
-                    self._report(kind, path, f"has {wrong.sum()} token(s) that reach {how}; the first is token {token} of row {row}.")
+                    self._report(
+                        kind,
+                        path,
+                        f"has {wrong.sum()} token(s) that reach {how}; the first is token {token} of row {row}.",
+                    )
             if (counts == 1).all() and runs[0] and self._topology.cp > 1:
                 self._check_layout(sequence, anchor, runs[0])
 
@@ -165,7 +177,12 @@ class Audit:
         added = {}
         for path, labels in values.items():
             ids = values.get((*path[:-1], "input_ids"))
-            if path[-1:] == ("labels",) and isinstance(labels, Tensor) and labels.ndim == 2 and labels.shape == getattr(ids, "shape", None):
+            if (
+                path[-1:] == ("labels",)
+                and isinstance(labels, Tensor)
+                and labels.ndim == 2
+                and labels.shape == getattr(ids, "shape", None)
+            ):
                 added[(*path[:-1], "shift_labels")] = huggingface.shifted(labels.long(), self.documents)
                 added[(*path[:-1], "position_ids")] = huggingface.positions(labels.shape, self.documents)
         return added | {path: value for path, value in values.items() if value is not None}
@@ -178,7 +195,11 @@ class Audit:
             shapes = f"{list(whole.shape)} became {list(piece.shape)} on rank {rank}"
             per_token = any(anchor.is_per_token(entry) for anchor in self.anchors.values())
             if self.documents and entry.name in names.BOUNDARIES + names.MAXIMA + names.ARGMINS:
-                own = None if same(whole, piece) or entry.name not in names.BOUNDARIES else _documents_or_none(run) or False
+                own = (
+                    None
+                    if same(whole, piece) or entry.name not in names.BOUNDARIES
+                    else _documents_or_none(run) or False
+                )
                 if own is False or (own and not np.array_equal(own.real, self.documents.real)):
                     self._report("cut metadata", entry.path, f"{shapes}, and no longer gives the documents.")
             elif per_token and self.places and not self._follows_tokens(whole, piece, rank):
@@ -187,7 +208,12 @@ class Audit:
                 self._report("cut metadata", entry.path, f"{shapes}, but it is not per token.")
             elif entry.field.seq_dim is None and not same(whole, piece):
                 self._report("cut metadata", entry.path, f"{shapes}, but it must stay as it is.")
-            elif per_token and entry.name == "loss_mask" and self.places and piece.double().sum() > _real_sum(piece, self.places, entry, rank):
+            elif (
+                per_token
+                and entry.name == "loss_mask"
+                and self.places
+                and piece.double().sum() > _real_sum(piece, self.places, entry, rank)
+            ):
                 self._report("misaligned", entry.path, f"gives weight to padding on rank {rank}.")
 
     def _follows_tokens(self, whole: Tensor, piece: Tensor, rank: Rank) -> bool:
@@ -206,10 +232,10 @@ class Audit:
                     source = source.expand(rows).flatten(dim - 1, dim).unsqueeze(dim - 1)
                 if piece.ndim != source.ndim or piece.shape[dim] != len(real):
                     continue
-                found = piece[(*[slice(None)] * dim, real)]
+                found = piece.index_select(dim, real.nonzero().ravel())
                 if dim < found.ndim - 1 and source.shape[-1] == anchor.length:
                     found = found[..., : anchor.length]  # a mask's keys grow with padding
-                if same(found, source[(*[slice(None)] * dim, index % source.shape[dim])]):
+                if same(found, source.index_select(dim, index % source.shape[dim])):
                     return True
         return False
 

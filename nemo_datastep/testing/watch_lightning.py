@@ -37,7 +37,11 @@ class _Watch:
             self._finish(f"has {self._dp_size} DP rank(s), so there is no DP rank {dp_rank}.")
         plugins = options.get("plugins") or []
         environments = importlib.import_module(f"{self._pl.__name__}.plugins.environments")
-        plugins = [p for p in (plugins if isinstance(plugins, list) else [plugins]) if not isinstance(p, environments.ClusterEnvironment)]
+        plugins = [
+            p
+            for p in (plugins if isinstance(plugins, list) else [plugins])
+            if not isinstance(p, environments.ClusterEnvironment)
+        ]
         distributed = ours or world > 1 or (strategy not in (None, "auto") and "single" not in str(strategy).lower())
         if distributed:
             rank = dp_rank * (strategy.topology.tp * strategy.topology.cp if ours else 1)  # type: ignore[union-attr]
@@ -59,7 +63,13 @@ class _Watch:
         batches = take((item[0] for item in items), self._request.batches, self._finish)
         if (key := self._request.loader) is not None:
             loaders = loop.trainer.train_dataloader
-            keys = list(loaders) if isinstance(loaders, dict) else list(range(len(loaders))) if isinstance(loaders, (list, tuple)) else []
+            keys = (
+                list(loaders)
+                if isinstance(loaders, dict)
+                else list(range(len(loaders)))
+                if isinstance(loaders, (list, tuple))
+                else []
+            )
             if key not in keys:
                 self._finish(f"has no training loader {key!r}; it has {keys or 'just one'}.")
             batches = [batch[key] for batch in batches]
@@ -75,7 +85,9 @@ class _Watch:
                 self._finish("has just one training loader, so there is none to pick.")
             batches = take(_microbatches(strategy, trainer), self._request.batches, self._finish)
             step = data_step_of(trainer.lightning_module)
-            self._finish(Found(batches, "MegatronStrategy", strategy.topology, step, strategy.checks, in_lightning=True))
+            self._finish(
+                Found(batches, "MegatronStrategy", strategy.topology, step, strategy.checks, in_lightning=True)
+            )
 
         vars(strategy).update(setup=setup, load_model_state_dict=lambda *_, **__: None)
         vars(trainer).update(dict.fromkeys(("validate", "test", "predict"), lambda *_, **__: [{}]))

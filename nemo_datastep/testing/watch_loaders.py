@@ -6,6 +6,7 @@ training one, so a peek at a batch, a pass for statistics or a first validation 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import pickle
@@ -94,7 +95,8 @@ class LoaderWatch:
         self._depth, self._stopped, self._pid = 0, False, os.getpid()
         for module, classes in _LOADERS.items():
             for name in classes:
-                register_post_import_hook(lambda m, name=name: wrap_function_wrapper(m, f"{name}.__iter__", self._iter), module)
+                wrap = functools.partial(wrap_function_wrapper, name=f"{name}.__iter__", wrapper=self._iter)
+                register_post_import_hook(wrap, module)
         torch.nn.modules.module.register_module_forward_pre_hook(self._before_forward)
         wrap_function_wrapper(torch.autograd, "backward", self._backward)
 
