@@ -1,5 +1,6 @@
 """Run a function on real gloo ranks. A fork server pays for the imports once."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -20,6 +21,7 @@ _context.set_forkserver_preload(["nemo_datastep.lightning.strategy", "megatron.c
 
 
 def _rank_main(function, args, rank, world, port, folder):
+    gc.freeze()
     multiprocessing.set_start_method("fork", force=True)
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)

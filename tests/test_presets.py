@@ -56,3 +56,16 @@ def test_extending_leaves_the_preset_alone():
     assert cut(raw, 0, step, PP2)["advantages"] is None
     assert row(cut(raw, 0, presets.gpt, PP2)["advantages"]) == [0, 1, 6, 7]
     assert type(presets.t5.extend(pad=False)) is presets.T5Step
+
+
+def test_a_video_is_never_cut_on_its_channels():
+    video = torch.arange(32.0).view(1, 4, 4, 2, 1)
+    raw = {"video": video, "loss_mask": torch.ones(1, 4)}
+    with pytest.raises(BatchError, match=r"seq_dim=2"):
+        cut(raw, step=presets.diffusion)
+    assert torch.equal(cut(raw, 1, presets.diffusion.extend({"video": Field(seq_dim=2)}))["video"], video[:, :, 2:])
+
+
+def test_packed_bert_rows_are_not_padded():
+    with pytest.raises(BatchError, match="BERT attends both ways"):
+        cut(BATCHES["bert"] | {"cu_seqlens": torch.tensor([[0, 3, 8, -1]] * 2)}, step=presets.bert)

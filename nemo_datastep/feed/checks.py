@@ -92,10 +92,12 @@ class Checks:
                         "Checks(dp_differs=False)."
                     )
         seen: dict[str, int] = {}
-        for dp, (_, prints) in by_dp.items():
-            if self.dp_differs and any(prints) and seen.setdefault(repr(prints), dp) != dp:
+        for _, rank, prints, order_marks in reports:
+            # Ranks that are in different epochs of a repeating source may meet the same sample by right.
+            dp, held = rank.dp, repr((prints, list(order_marks)))
+            if self.dp_differs and any(prints) and seen.setdefault(held, dp) != dp:
                 return (
-                    f"DP ranks {seen[repr(prints)]} and {dp} hold the same {list(prints[0])}. Only a map-style "
+                    f"DP ranks {seen[held]} and {dp} hold the same {list(prints[0])}. Only a map-style "
                     "DataLoader is dealt to the DP ranks; shard any other by current_rank().dp. For constant "
                     "synthetic data: MegatronStrategy(checks=Checks(dp_differs=False))."
                 )

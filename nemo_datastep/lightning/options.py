@@ -75,7 +75,10 @@ def data_step_of(module: pl.LightningModule) -> DataStepFn:
             return unbound  # fn(dataloader_iter) in the class body, which Python would bind to self
     step = getattr(module, "data_step", None) or module.hparams.get("data_step") or default_data_step
     if not callable(step) or isinstance(step, type):
-        raise TypeError(f"data_step must be a DataStep(...) or a function of dataloader_iter, not {step!r}.")
+        raise TypeError(
+            f"data_step must be a DataStep(...) or a function of dataloader_iter, not {step!r}. "
+            "Keep it in __init__: self.data_step = data_step."
+        )
     return step
 
 

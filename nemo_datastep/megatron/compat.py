@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import multiprocessing.dummy
 import queue
 from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -14,9 +16,15 @@ DP_CP_GROUPS = ("_DATA_PARALLEL_GROUP_WITH_CP", "_DATA_PARALLEL_GROUP_WITH_CP_WI
 
 
 def saving_in_this_process() -> AbstractContextManager[Any]:
-    """For a queue, 0.16 starts a process that runs the user's script again. A blocking save needs none."""
+    """Give 0.16's checkpoint writer threads in place of processes, which a blocking save does not need.
+
+    One of its processes would run the user's script again, and it waits for ever if another is killed.
+    """
     try:
         writer = importlib.import_module("megatron.core.dist_checkpointing.strategies.filesystem_async")
     except ModuleNotFoundError:
         return nullcontext()
-    return patch.object(writer, "_get_write_results_queue", queue.Queue, create=True)
+    if not hasattr(writer.FileSystemWriterAsync, "write_preloaded_data_multiproc"):
+        return nullcontext()
+    threads = SimpleNamespace(get_context=lambda _: multiprocessing.dummy)
+    return patch.multiple(writer, _get_write_results_queue=queue.Queue, mp=threads)

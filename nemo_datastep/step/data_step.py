@@ -48,13 +48,14 @@ def next_batch(dataloader_iter: Iterator[Any]) -> Any:
 class DataStep:
     """Takes the next batch and gives one rank its share, on its device.
 
-    fields: add to and override the conventional names, by key or by dotted path.
+    fields: add to and override the conventional names, by key or by dotted path. Each is a `Field`, or
+        a dict of its arguments.
     split: "zigzag" (Megatron's layout), "contiguous", or `None` when the model cuts for itself.
     pad: whether to pad to the length that the layout needs. If not, such a batch is refused.
     required: keys that every batch must have; "a|b" means either.
     """
 
-    fields: dict[str, Field] = dataclasses.field(default_factory=dict)
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
     split: str | None = "zigzag"
     pad: bool = True
     required: tuple[str, ...] = ()
@@ -145,8 +146,8 @@ def is_pure(data_step: object) -> bool:
 
 
 def _as_field(key: str, value: Field | Mapping[str, Any]) -> Field:
-    if isinstance(value, Mapping):  # as config files give it
-        return Field(**value)
+    if isinstance(value, Mapping):  # from a config file, where YAML reads the key `on` as True
+        return Field(**{"on" if name is True else name: setting for name, setting in value.items()})
     if not isinstance(value, Field):
         raise TypeError(f"fields[{key!r}] must be a Field, such as Field(on='last', seq_dim=1), not {value!r}.")
     return value

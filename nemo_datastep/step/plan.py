@@ -179,6 +179,8 @@ class Plan:
             return "it was built with pad=False"
         if self._rank.topology.fixed_shapes:
             return "this pipeline's shapes are fixed in advance, and the next stage would wait for another"
+        if self._has_boundaries and {"text", "padding_mask"} <= {entry.name for entry in members}:
+            return "BERT attends both ways, and NeMo's reading of packed rows would let it see the padding"
         weighted = any(entry.name == "loss_mask" and entry.dim is not None for entry in self._entries)
         labelled = any(
             e.name in names.LABELS and e.dim is not None and (*e.path[:-1], "input_ids") in self._by_path

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from nemo_datastep.errors import BatchError
 from nemo_datastep.step.data_step import DataStep
 from nemo_datastep.step.field import Field
 from nemo_datastep.topology import Rank
@@ -55,9 +56,25 @@ embedding = DataStep(
     required=("input_ids", "attention_mask"),
 )
 
-diffusion = DataStep(
+_VIDEOS = ("video", "video_latent", "noise_latent", "pos_ids")
+
+
+class DiffusionStep(DataStep):
+    """Refuses to cut a [B, C, T, H, W] video on its channels, which can be as many as its frames."""
+
+    def post_dataloading_process(self, raw: Any, rank: Rank) -> Any:
+        for key in _VIDEOS if rank.topology.cp > 1 else ():
+            if getattr(raw.get(key), "ndim", 0) > 3 and self.fields[key].seq_dim == 1:
+                raise BatchError(
+                    f"'{key}' is {list(raw[key].shape)}, and the preset expects patches, [B, S, D]. To cut the "
+                    f'frames of [B, C, T, H, W]: presets.diffusion.extend({{"{key}": Field(seq_dim=2)}}).'
+                )
+        return super().post_dataloading_process(raw, rank)
+
+
+diffusion = DiffusionStep(
     fields={
-        **dict.fromkeys(("video", "video_latent", "noise_latent", "pos_ids", "loss_mask"), Field(seq_dim=1)),
+        **dict.fromkeys((*_VIDEOS, "loss_mask"), Field(seq_dim=1)),
         **dict.fromkeys(("t5_text_embeddings", "t5_text_mask", "seq_len_q", "seq_len_kv"), Field()),
         **dict.fromkeys(("padding_mask", "image_size", "fps", "num_frames", "latent_shape"), Field()),
     },

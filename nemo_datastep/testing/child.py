@@ -33,6 +33,7 @@ def main() -> None:
 
     def finish(outcome: Found | str) -> NoReturn:
         # No exception is raised, since the script might catch it and train after all.
+        patch.stopall()  # pickling a tensor calls torch.save, which may be among the mocks
         try:
             if isinstance(outcome, str):
                 raise CaptureError(outcome)

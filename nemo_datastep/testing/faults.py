@@ -113,6 +113,7 @@ class Audit:
                     self.last_stage |= {rank.cp: run} if rank.is_last else {}
         if len(self.tensors) == self._topology.stages * self._topology.cp:
             self._check_routing(entries)
+            self._check_label_shift(whole.values)
 
     def _check_routing(self, entries: list[Entry]) -> None:
         has = {rank: {entry.path for entry in own} for rank, own in self.tensors.items()}
@@ -124,6 +125,15 @@ class Audit:
             lacking = [rank for rank in has if field.needed_on(rank) and entry.path not in has[rank]]
             if lacking and (field is not names.UNKNOWN or len(lacking) == len(has)):
                 self._report("missing", entry.path, f"is needed on rank {lacking[0]}, which does not get it.")
+
+    def _check_label_shift(self, whole: tree.Leaves) -> None:
+        for parent in _hugging_face_parents(whole):
+            labels, piece = whole[(*parent, "labels")], self.last_stage[0].values
+            unshifted = ((labels == whole[(*parent, "input_ids")]) | (labels == names.IGNORE_INDEX)).all()
+            is_cut = self._topology.cp > 1 and getattr(piece.get((*parent, "labels")), "shape", labels.shape) != labels.shape
+            path = (*parent, "shift_labels")
+            if unshifted and is_cut and (*parent, "loss_mask") not in whole and piece.get(path) is None:
+                self._report("missing", path, "is needed: the model would shift 'labels' after the cut.")
 
     def _follow_tokens(self, numbered: Any, whole: Run) -> None:
         for sequence, anchor in self.anchors.items():
@@ -175,16 +185,10 @@ class Audit:
     def _with_hugging_face_keys(self, values: tree.Leaves) -> tree.Leaves:
         """A step may add these under CP alone, so the plain process's result has nothing to compare them with."""
         added = {}
-        for path, labels in values.items():
-            ids = values.get((*path[:-1], "input_ids"))
-            if (
-                path[-1:] == ("labels",)
-                and isinstance(labels, Tensor)
-                and labels.ndim == 2
-                and labels.shape == getattr(ids, "shape", None)
-            ):
-                added[(*path[:-1], "shift_labels")] = huggingface.shifted(labels.long(), self.documents)
-                added[(*path[:-1], "position_ids")] = huggingface.positions(labels.shape, self.documents)
+        for parent in _hugging_face_parents(values):
+            labels = values[(*parent, "labels")]
+            added[(*parent, "shift_labels")] = huggingface.shifted(labels.long(), self.documents)
+            added[(*parent, "position_ids")] = huggingface.positions(labels.shape, self.documents)
         return added | {path: value for path, value in values.items() if value is not None}
 
     def _compare(self, expected: tree.Leaves, run: Run, rank: Rank) -> None:
@@ -238,6 +242,11 @@ class Audit:
                 if same(found, source.index_select(dim, index % source.shape[dim])):
                     return True
         return False
+
+
+def _hugging_face_parents(values: tree.Leaves) -> list[tree.Path]:
+    shapes = {path: value.shape for path, value in values.items() if isinstance(value, Tensor) and value.ndim == 2}
+    return [p[:-1] for p in shapes if p[-1:] == ("labels",) and shapes.get((*p[:-1], "input_ids")) == shapes[p]]
 
 
 def _documents_or_none(run: Run) -> Documents | None:

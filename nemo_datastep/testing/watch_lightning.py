@@ -60,7 +60,8 @@ class _Watch:
     def _first_stock_step(self, _: Any, loop: Any, args: Any, __: Any) -> NoReturn:
         fetcher, module = args[0], loop.trainer.lightning_module
         items = next(fetcher) if "dataloader_iter" in inspect.signature(module.training_step).parameters else fetcher
-        batches = take((item[0] for item in items), self._request.batches, self._finish)
+        # Not iter(items): that would start the loader again, with another shuffle.
+        batches = take((item[0] for item in iter(items.__next__, None)), self._request.batches, self._finish)
         if (key := self._request.loader) is not None:
             loaders = loop.trainer.train_dataloader
             keys = (

@@ -6,10 +6,10 @@ training one, so a peek at a batch, a pass for statistics or a first validation 
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import os
-import pickle
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,7 +17,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-import cloudpickle
 import torch
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
@@ -49,14 +48,10 @@ class Found:
 Finish = Callable[[Found | str], NoReturn]
 
 
-def frozen(batch: Any) -> Any:
-    """A copy, since the script or the loader may change the batch afterwards."""
-    return pickle.loads(cloudpickle.dumps(batch))
-
-
 def take(batches: Iterator[Any], count: int, finish: Finish) -> list[Any]:
+    """Copies, since the script or the loader may change a batch afterwards."""
     try:
-        return [frozen(batch) for batch in itertools.islice(batches, count)]
+        return [copy.deepcopy(batch) for batch in itertools.islice(batches, count)]
     except Exception as error:
         traceback.print_exc()
         finish(f"has a loader that failed with {type(error).__name__}.")
@@ -111,7 +106,7 @@ class LoaderWatch:
             record.ended = True
             raise
         if len(record.batches) < self._request.batches:
-            record.batches.append(frozen(batch))
+            record.batches.append(copy.deepcopy(batch))
         if self._active and self._passes.index(record) == self._request.loader:
             self._deliver(record)
         return batch
@@ -149,7 +144,7 @@ class LoaderWatch:
     def _before_forward(self, module: torch.nn.Module, _: Any) -> None:
         if self._active and torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
             # A model may also be tried on made-up input, or on a batch that was only peeked at.
-            reading = [one for one in self._passes if one.batches and one.iterator() and not one.ended]
+            reading = [one for one in self._passes if one.batches and one.iterator() is not None and not one.ended]
             if len(reading) == 1 and self._request.loader is None:
                 self._deliver(reading[0])
             if len(reading) > 1 and self._request.loader is None:

@@ -1,0 +1,168 @@
+"""Steps and stages under Lightning and Fabric without `MegatronStrategy`."""
+
+import sys
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from batches import ids
+from lightning.pytorch.cli import LightningCLI
+from models import Module, loader
+from processes import alone, on_ranks, python
+from torch.utils.data import DataLoader
+
+from nemo_datastep import Checks, DataStage, DataStep, Field, StagedLoader, default_data_step
+
+QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+
+
+def rows(start=0):
+    return DataLoader([{"tokens": row} for row in ids(2, 4, start)])
+
+
+def later_rows():
+    return rows(100)
+
+
+class Stock(L.LightningModule):
+    def __init__(self, data_step: DataStep = default_data_step, stages: list[DataStage] | None = None):
+        super().__init__()
+        self.save_hyperparameters()
+        self.data_step, self.stages = data_step, stages
+        self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+
+    def train_dataloader(self):
+        return StagedLoader(self.stages) if self.stages else rows()
+
+    def training_step(self, dataloader_iter):
+        tokens = self.data_step(dataloader_iter)["tokens"]
+        assert tokens.device == self.device
+        self.seen.append(tokens[0, 0].item())
+        return self.weight * tokens.sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+def stock_fit(devices, stages=None):
+    module = Stock(stages=stages)
+    L.Trainer(devices=devices, max_epochs=1, **QUIET).fit(module)
+    return module.seen
+
+
+def test_the_step_works_on_one_device_and_under_ddp():
+    assert alone(stock_fit, 1) == [0, 2, 4, 6]
+    first, second = on_ranks(2, stock_fit, 2)
+    assert (len(first), sorted(first + second)) == (2, [0, 2, 4, 6])
+
+
+def test_stages_are_dealt_to_ddps_ranks():
+    assert on_ranks(2, stock_fit, 2, [DataStage("a", 0, rows), DataStage("b", 1, later_rows)]) == [
+        [0, 100, 104],
+        [2, 102, 106],
+    ]
+
+
+def on_another_device():
+    class Elsewhere(Stock):
+        def training_step(self, dataloader_iter):
+            self.trainer.strategy._root_device = torch.device("meta")
+            raise LookupError(default_data_step(dataloader_iter)["tokens"].device.type)
+
+    with pytest.raises(LookupError) as caught:
+        L.Trainer(**QUIET).fit(Elsewhere())
+    return str(caught.value)
+
+
+def test_the_batch_follows_the_trainers_device():
+    assert alone(on_another_device) == "meta"
+
+
+def under_fabric():
+    fabric = L.Fabric(accelerator="cpu", devices=2)
+    fabric.launch()
+    batches, seen = iter(fabric.setup_dataloaders(rows(), move_to_device=False)), []
+    with pytest.raises(StopIteration):  # noqa: PT012
+        while True:
+            seen += default_data_step(batches, device=fabric.device)["tokens"].tolist()
+    return seen
+
+
+def test_the_step_works_under_fabric():
+    assert on_ranks(2, under_fabric) == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]]
+
+
+def stock_resume(path=None, steps=4):
+    module = Stock(stages=[DataStage("a", 0, rows), DataStage("b", 3, later_rows)])
+    trainer = L.Trainer(max_steps=steps, **QUIET)
+    trainer.fit(module, ckpt_path=path)
+    if path is None:
+        trainer.save_checkpoint("two.ckpt")
+        return module.seen + stock_resume("two.ckpt", 5)
+    return module.seen
+
+
+def test_stages_resume_under_stock_lightning():
+    assert alone(stock_resume, None, 2) == [0, 2, 4, 100, 102]
+
+
+CONFIG = """
+model:
+  data_step:
+    split: contiguous
+    fields:
+      advantages: {on: [first, last], seq_dim: 1}
+  stages:
+    - {name: a, start_step: 0, loader: "test_stock_lightning:rows"}
+    - {name: b, start_step: 2, loader: test_stock_lightning.later_rows}
+trainer: {accelerator: cpu, max_steps: 3, enable_progress_bar: false}
+"""
+STEP = DataStep({"advantages": Field(on=("first", "last"), seq_dim=1)}, split="contiguous")
+
+
+def from_yaml():
+    Path("config.yaml").write_text(CONFIG)
+    sys.argv[1:] = []
+    cli = LightningCLI(Stock, args=["fit", "--config", "config.yaml"])
+    loaded = Stock.load_from_checkpoint(cli.trainer.checkpoint_callback.best_model_path)
+    again = LightningCLI(Stock, args=["fit", "--config", f"{cli.trainer.log_dir}/config.yaml"])
+    return cli.model.seen, again.model.seen, loaded.data_step, [stage.name for stage in loaded.stages]
+
+
+def test_steps_and_stages_come_from_lightning_cli_yaml():
+    assert alone(from_yaml) == ([0, 2, 100], [0, 2, 100], STEP, ["a", "b"])
+
+
+class Configured(Module):
+    def __init__(self):
+        super().__init__(num_layers=1)
+
+    def train_dataloader(self):
+        return loader(4)
+
+
+def strategy_from_yaml():
+    settings = "{class_path: nemo_datastep.MegatronStrategy, init_args: {microbatches: 2, checks: {steps: 9}}}"
+    Path("config.yaml").write_text(f"trainer: {{accelerator: cpu, max_epochs: 1, strategy: {settings}}}")
+    sys.argv[1:] = []
+    cli = LightningCLI(Configured, args=["fit", "--config", "config.yaml"])
+    return cli.model.seen, cli.trainer.strategy.checks
+
+
+def test_the_strategy_comes_from_lightning_cli_yaml():
+    assert alone(strategy_from_yaml) == ([[0, 1], [2, 3]], Checks(steps=9))
+
+
+def save_with_hyperparameters(folder):
+    trainer = L.Trainer(max_steps=1, accelerator="cpu", default_root_dir=folder)
+    trainer.fit(Stock(STEP, [DataStage("a", 0, rows)]))
+    trainer.save_checkpoint(folder / "a.ckpt")
+
+
+def test_saved_hyperparameters_load_under_the_safe_default_in_a_new_process(tmp_path):
+    alone(save_with_hyperparameters, tmp_path)
+    code = "import torch; from nemo_datastep import DataStep; print(torch.load('a.ckpt')['hyper_parameters'])"
+    run = python("-c", code, cwd=tmp_path)
+    assert repr(STEP) in run.stdout, run.stderr
+    assert "loader='test_stock_lightning:rows'" in run.stdout
