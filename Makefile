@@ -18,13 +18,13 @@ test-gpu: .venv/ready
 	.venv/bin/python -m pytest -m cuda $(PYTEST_ARGS)
 
 test-nemo: .venv-nemo/ready
-	.venv-nemo/bin/python -m pytest tests/nemo $(PYTEST_ARGS)
+	.venv-nemo/bin/python -m pytest tests/with_nemo $(PYTEST_ARGS)
 
 test-latest: .venv-latest/ready
 	.venv-latest/bin/python -m pytest $(PYTEST_ARGS)
 
 test-packaging: .venv/ready
-	.venv/bin/python -m pytest tests/packaging $(PYTEST_ARGS)
+	.venv/bin/python -m pytest tests/installs $(PYTEST_ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -40,11 +40,11 @@ bench: .venv/ready
 	.venv/bin/python $(PIP) -c requirements/constraints.txt -e ".[test,lint]"
 	touch $@
 
-# NeMo imports modelopt but uses none of its dependencies here.
+# The last two would bring torchvision, which does not import beside a CPU build of torch.
 .venv-nemo/ready: pyproject.toml requirements/nemo.txt
 	$(PYTHON) -m venv .venv-nemo
 	.venv-nemo/bin/python $(PIP) -r requirements/nemo.txt -e . pytest pytest-timeout hypothesis
-	.venv-nemo/bin/python $(PIP) --no-deps nvidia-modelopt==0.37.0
+	.venv-nemo/bin/python $(PIP) --no-deps nvidia-modelopt==0.37.0 torchprofile
 	touch $@
 
 # conda-forge has both Python 3.12 and a small CPU build of torch; without it, python3.12 must be on PATH.

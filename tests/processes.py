@@ -17,7 +17,13 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["nemo_datastep.lightning.strategy", "megatron.core.models.gpt", "pytest"])
+
+
+def preload(*modules):
+    _context.set_forkserver_preload(["nemo_datastep.lightning.strategy", "megatron.core.models.gpt", "pytest", *modules])
+
+
+preload()
 
 
 def _rank_main(function, args, rank, world, port, folder):

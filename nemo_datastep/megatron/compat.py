@@ -1,4 +1,4 @@
-"""What differs between the megatron-core releases that are supported (0.16 to 0.21)."""
+"""What differs between the megatron-core releases that are supported (0.15 to 0.21)."""
 
 from __future__ import annotations
 
