@@ -78,6 +78,10 @@ class Rank:
             if not isinstance(index, int) or not 0 <= index < size:
                 raise LayoutError(f"There is no rank {axis}={index!r} in a topology with {axis}={size}.")
 
+    def __hash__(self) -> int:
+        # The step looks its plan up by rank in every call, and hashing the topology too would cost more.
+        return hash((self.pp, self.cp, self.vp))
+
     @property
     def stage(self) -> int:
         """The chunk's place in the model: a microbatch passes all processes once per virtual chunk."""

@@ -20,7 +20,9 @@ _context = multiprocessing.get_context("forkserver")
 
 
 def preload(*modules):
-    _context.set_forkserver_preload(["nemo_datastep.lightning.strategy", "megatron.core.models.gpt", "pytest", *modules])
+    _context.set_forkserver_preload(
+        ["nemo_datastep.lightning.strategy", "megatron.core.models.gpt", "pytest", *modules]
+    )
 
 
 preload()

@@ -87,7 +87,9 @@ def test_the_picture_shows_owners_documents_padding_and_masked_tokens():
 def test_the_trained_on_text_is_marked(shifted):
     from transformers import AutoTokenizer
 
-    tokens = AutoTokenizer.from_pretrained("distilbert/distilgpt2")("Question? An answer.", return_tensors="pt").input_ids
+    tokens = AutoTokenizer.from_pretrained("distilbert/distilgpt2")(
+        "Question? An answer.", return_tensors="pt"
+    ).input_ids
     labels = tokens.masked_fill(ids(5) < 2, -100)
     batch = {"input_ids": tokens, "labels": labels}
     if shifted:

@@ -86,7 +86,9 @@ def test_the_compute_stream_waits_for_a_slow_side_stream():
 def losses(accelerator, layout, devices):
     module = Module(use_cpu_initialization=True)
     data = loader(16, length=7, shuffle=True)
-    return fit(data, layout | {"microbatches": 2}, module, val=loader(3), accelerator=accelerator, devices=devices).losses
+    return fit(
+        data, layout | {"microbatches": 2}, module, val=loader(3), accelerator=accelerator, devices=devices
+    ).losses
 
 
 @pytest.mark.parametrize(("devices", "layout"), [(1, {}), (2, {"pp": 2}), (2, {"cp": 2}), (2, {"tp": 2})], ids=str)

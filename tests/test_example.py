@@ -118,7 +118,9 @@ import sys
 sys.path.insert(0, {examples!r})
 import train_gpt
 
-def training_step(self, batch, step=train_gpt.GPT.training_step):
+step = train_gpt.GPT.training_step
+
+def training_step(self, batch):
     if self.global_step == 1 and self.global_rank == {rank}:
         raise RuntimeError("only this rank fails")
     return step(self, batch)

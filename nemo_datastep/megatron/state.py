@@ -28,11 +28,16 @@ def process_rank() -> Rank | None:
     """
     if not parallel_state.model_parallel_is_initialized():
         return None
+    tp, pp = (
+        parallel_state.get_tensor_model_parallel_world_size(),
+        parallel_state.get_pipeline_model_parallel_world_size(),
+    )
+    cp, dp = parallel_state.get_context_parallel_world_size() or 1, parallel_state.get_data_parallel_world_size() or 1
     return _rank(
-        (parallel_state.get_tensor_model_parallel_world_size(), parallel_state.get_tensor_model_parallel_rank()),
-        (parallel_state.get_pipeline_model_parallel_world_size(), parallel_state.get_pipeline_model_parallel_rank()),
-        (parallel_state.get_context_parallel_world_size() or 1, parallel_state.get_context_parallel_rank()),
-        (parallel_state.get_data_parallel_world_size() or 1, parallel_state.get_data_parallel_rank()),
+        (tp, parallel_state.get_tensor_model_parallel_rank() if tp > 1 else 0),
+        (pp, parallel_state.get_pipeline_model_parallel_rank() if pp > 1 else 0),
+        (cp, parallel_state.get_context_parallel_rank() if cp > 1 else 0),
+        (dp, parallel_state.get_data_parallel_rank() if dp > 1 else 0),
     )
 
 

@@ -33,17 +33,19 @@ class ChunkCut:
         self.runs = math.prod(before) * (count // cp_size)
         self._chunked = (*before, count, shape[dim] // count, *after)
         self._mine = (*[slice(None)] * dim, mine)
+        self._chunks = np.arange(mine.start, mine.stop, mine.step)
 
     def view(self, source: Any) -> Any:
         """The chunks without a copy, on two axes: which chunk, and where in it."""
         return source.reshape(self._chunked)[self._mine]
 
-    def __call__(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
+    def copy(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
         array = _as_array(tensor)
         if out is None:
-            if array is None:
-                return self.view(tensor).clone(memory_format=torch.contiguous_format).view(self.shape)
-            return torch.from_numpy(self.view(array).copy().reshape(self.shape))
+            # take() is the quickest, but would first copy all of a tensor that is expanded or transposed.
+            if array is not None and array.flags.c_contiguous:
+                return torch.from_numpy(array.reshape(self._chunked).take(self._chunks, self.dim).reshape(self.shape))
+            return self.view(tensor).clone(memory_format=torch.contiguous_format).view(self.shape)
         chunks = self.view(tensor if array is None else array)
         (out if array is None else out.numpy()).reshape(chunks.shape)[...] = chunks
         return out
@@ -74,7 +76,7 @@ class TokenCut:
         self._dim, self._fill = dim, fill
         self.shape = (*shape[:dim], len(self._source), *shape[dim + 1 :])
 
-    def __call__(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
+    def copy(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
         if self._rows and self._joined:
             tensor = tensor.expand(self._rows).reshape(self._joined)
         array = _as_array(tensor)
@@ -87,10 +89,10 @@ class TokenCut:
         piece: Any
         if array is None:
             piece = tensor.index_select(self._dim, alike(self._source))
-        else:  # "clip" only spares the bounds check
-            piece = array.take(self._source, self._dim, mode="clip")
+        else:
+            piece = array.take(self._source, self._dim)
         if self._beyond is not None:
-            slots = np.flatnonzero(self._beyond)
+            slots = np.flatnonzero(self._beyond != 0)  # NumPy finds booleans far faster than integers
             padding = (*[slice(None)] * self._dim, alike(slots))
             if self._fill is None:
                 counts = self._beyond[slots].reshape(-1, *[1] * (len(self.shape) - self._dim - 1))

@@ -16,7 +16,7 @@ from nemo_datastep.step import tree
 from nemo_datastep.step.describe import Signature, signature
 from nemo_datastep.step.field import Field
 from nemo_datastep.step.layout import SPLITS
-from nemo_datastep.step.move import deliver, target_device
+from nemo_datastep.step.move import deliver
 from nemo_datastep.step.plan import Plan
 from nemo_datastep.topology import Rank
 
@@ -101,7 +101,7 @@ class DataStep:
         pieces, unneeded, added, layout = self._plan(signature(values), rank).work(values)
         for path in unneeded:
             values[path] = None
-        deliver(values, pieces, target_device(rank.device))
+        deliver(values, pieces, rank.device)
         if (scope := live.current_scope()) is not None:
             scope.layout = layout
         return tree.rebuild(raw, values, added)

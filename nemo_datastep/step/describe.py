@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Number
@@ -58,6 +59,11 @@ class Entry:
     def is_attention_matrix(self) -> bool:
         """Whether the last axis lists the keys, which stay whole under CP but grow with padding."""
         return self.name in names.MASKS and len(self.shape) > 2 and self.field.seq_dim is not None
+
+    @functools.cached_property
+    def extent(self) -> tuple[int, ...]:
+        """Rows and length, for the tensor that gives a sequence its size."""
+        return (1, *leading_shape(self))[-2:]
 
     def __str__(self) -> str:
         return f"'{dotted(self.path)}' {list(self.shape)}"

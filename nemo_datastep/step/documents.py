@@ -29,7 +29,7 @@ class Documents:
 
 def on_host(tensor: Tensor) -> np.ndarray:
     # The step leaves the host original on what it moves, so that reading it waits for no device.
-    return getattr(tensor, "host_original", tensor).cpu().numpy()
+    return (tensor if tensor.is_cpu else getattr(tensor, "host_original", tensor).cpu()).numpy()
 
 
 def cumulative(lengths: np.ndarray) -> np.ndarray:
@@ -56,35 +56,40 @@ def from_boundaries(values: Leaves, rows: int, length: int) -> Documents:
     padded = {p: v for p, v in keys.items() if name_of(p) in names.PADDED_BOUNDARIES}
     slot_keys = padded or {p: v for p, v in keys.items() if name_of(p) in names.PLAIN_BOUNDARIES} or keys
     real_keys = {p: v for p, v in keys.items() if p not in slot_keys}
-    key = dotted(next(iter(slot_keys)))
+    key = next(iter(slot_keys))
     slots = _agreed_lengths(slot_keys)
     real = slots
     if real_keys:
         slots, real = _same_width(slots, _agreed_lengths(real_keys))
         if real.shape != slots.shape or (real > slots).any():
             raise BatchError(
-                f"'{dotted(next(iter(real_keys)))}' disagrees with '{key}': it must list the same "
+                f"'{dotted(next(iter(real_keys)))}' disagrees with '{dotted(key)}': it must list the same "
                 "documents, none of them longer than with its padding."
             )
     tails = _tails(key, slots, rows, length)
-    slots, real = np.hstack([slots, tails]).ravel(), np.hstack([real, tails]).ravel()
-    _check_summaries(values, keys, int(real[slots > 0].max()) if not tails.any() else 0)
-    return Documents(slots[slots > 0], real[slots > 0], bool(tails.any()))
+    _check_summaries(values, keys, real)
+    if tails is not None:
+        slots, real = np.hstack([slots, tails]), np.hstack([real, tails])
+    used = slots > 0
+    return Documents(slots[used], real[used], tails is not None)
 
 
 def _row_lengths(path: Path, tensor: Tensor) -> np.ndarray:
     """[rows, documents], with zeros where the dialect fills a row with -1 or repeats its end."""
-    if tensor.ndim not in (1, 2) or tensor.shape[-1] < 2 or not len(tensor) or tensor.is_floating_point():
+    shape = tensor.shape
+    if len(shape) not in (1, 2) or shape[-1] < 2 or not shape[0] or tensor.dtype.is_floating_point:
         raise BatchError(
             f"'{dotted(path)}' is {tensor.dtype} {list(tensor.shape)}. Boundaries are integers shaped [K] or "
             "[B, K] that start at 0, such as [0, 8, 12]."
         )
-    bounds = np.atleast_2d(on_host(tensor)).astype(np.int64)
-    filler = np.logical_and.accumulate(bounds[:, ::-1] == -1, axis=1)[:, ::-1]
-    lengths = np.where(filler[:, 1:], 0, bounds[:, 1:] - bounds[:, :-1])
-    if bounds[:, 0].any():
+    bounds = on_host(tensor).astype(np.int64).reshape(-1, shape[-1])
+    lengths = bounds[:, 1:] - bounds[:, :-1]
+    # On arrays this small, count_nonzero costs a quarter of any().
+    if np.count_nonzero(bounds[:, 0]):
         raise BatchError(f"'{dotted(path)}' must start at 0, not {bounds[bounds[:, 0] != 0][0, 0]}.")
-    if lengths.min() < 0:
+    if np.count_nonzero(negative := bounds[:, :0:-1] == -1):
+        lengths[np.logical_and.accumulate(negative, axis=1)[:, ::-1]] = 0
+    if np.count_nonzero(lengths < 0):
         row, at = np.argwhere(lengths < 0)[0]
         raise BatchError(
             f"'{dotted(path)}' decreases from {bounds[row, at]} to {bounds[row, at + 1]} in row {row}. "
@@ -107,28 +112,29 @@ def _agreed_lengths(keys: dict[Path, Tensor]) -> np.ndarray:
     return lengths
 
 
-def _tails(key: str, slots: np.ndarray, rows: int, length: int) -> np.ndarray:
+def _tails(key: Path, slots: np.ndarray, rows: int, length: int) -> np.ndarray | None:
+    """What the boundaries leave of each row, or `None` if they leave nothing."""
     ends = slots.sum(axis=1, keepdims=True)
     if len(slots) == 1 and ends[0, 0] == rows * length:  # one list that runs through all rows
-        return ends * 0
+        return None
     if len(slots) != rows:
         raise BatchError(
-            f"'{key}' has {len(slots)} row(s) of boundaries for {rows} row(s) of {length} tokens. "
+            f"'{dotted(key)}' has {len(slots)} row(s) of boundaries for {rows} row(s) of {length} tokens. "
             f"Give one row of boundaries for each, or a single list that ends at {rows * length}."
         )
     if ends.max() > length:
-        raise BatchError(f"'{key}' reaches {ends.max()}, past the end of a row of {length} tokens.")
-    return length - ends
+        raise BatchError(f"'{dotted(key)}' reaches {ends.max()}, past the end of a row of {length} tokens.")
+    return length - ends if ends.min() < length else None
 
 
-def _check_summaries(values: Leaves, keys: dict[Path, Tensor], longest: int) -> None:
+def _check_summaries(values: Leaves, keys: dict[Path, Tensor], real: np.ndarray) -> None:
     for path, value in values.items():
         name = name_of(path)
-        if value is None or name not in names.MAXIMA + names.ARGMINS:
+        if value is None or name not in names.SUMMARIES:
             continue
         stated = on_host(value) if isinstance(value, Tensor) else np.asarray(value)
         if name in names.MAXIMA:
-            if stated.max(initial=0) < longest:
+            if stated.max(initial=0) < (longest := real.max()):
                 raise BatchError(f"'{dotted(path)}' is {stated.tolist()}, but a document has {longest} tokens.")
         elif (bounds := keys.get((*path[:-1], name.removesuffix("_argmin")))) is not None:
             counts = (np.atleast_2d(on_host(bounds)) >= 0).sum(axis=1)
@@ -172,7 +178,7 @@ def rewritten(values: Leaves, beside: Path, padded: np.ndarray, real: np.ndarray
             if differ:
                 new[(*parent, f"{name}_padded")] = _shaped_like(old, with_padding, filled)
     for path, old in values.items():
-        if old is not None and name_of(path) in names.MAXIMA + names.ARGMINS:
+        if old is not None and name_of(path) in names.SUMMARIES:
             new[path] = _summary_like(old, longest if name_of(path) in names.MAXIMA else len(with_padding))
     return new
 

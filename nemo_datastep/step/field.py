@@ -61,6 +61,7 @@ UNPADDED_BOUNDARIES = "cu_seqlens_unpadded"
 BOUNDARIES = (*PLAIN_BOUNDARIES, *PADDED_BOUNDARIES, UNPADDED_BOUNDARIES)
 MAXIMA = ("max_seqlen", "max_seqlen_q", "max_seqlen_kv", "max_length_q", "max_length_k")
 ARGMINS = ("cu_seqlens_argmin", "cu_seqlens_unpadded_argmin")
+SUMMARIES = (*MAXIMA, *ARGMINS)
 
 MEDIA = (
     *("image", "images", "imgs", "media", "pixel_values", "pixel_values_videos", "pixel_mask"),
@@ -78,5 +79,5 @@ CONVENTIONS: dict[str, Field] = {
     "loss_mask": Field(on=("last", "mtp"), seq_dim="auto"),
     **dict.fromkeys(MASKS, Field(seq_dim="auto")),
     **dict.fromkeys(BOUNDARIES + MEDIA, Field()),
-    **dict.fromkeys(MAXIMA + ARGMINS, Field(host=True)),
+    **dict.fromkeys(SUMMARIES, Field(host=True)),
 }

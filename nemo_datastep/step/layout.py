@@ -26,7 +26,7 @@ def owned_chunks(split: str, cp_size: int, cp_rank: int) -> tuple[int, slice]:
     return 2 * cp_size, slice(cp_rank, late + 1, late - cp_rank)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Layout:
     """A sequence as documents laid end to end, before and after padding.
 
@@ -40,6 +40,9 @@ class Layout:
     packed: bool = False
     merged_rows: int = 1
 
+    def __post_init__(self) -> None:
+        self.is_padded = bool(np.count_nonzero(self.padded != self.lengths))
+
     @classmethod
     def of(cls, lengths: np.ndarray, topology: Topology, split: str, *, packed: bool = False, rows: int = 1) -> Layout:
         multiple = length_multiple(topology, split)
@@ -50,10 +53,6 @@ class Layout:
             padded[-1] += -lengths.sum() % multiple
         return cls(split, topology.cp, lengths, padded, packed, rows if packed else 1)
 
-    @property
-    def padding(self) -> int:
-        return int(self.padded.sum() - self.lengths.sum())
-
     def owned(self, cp_rank: int) -> tuple[np.ndarray, np.ndarray | None]:
         """For each of the rank's slots, the token it comes from and how far past that token it is.
 
@@ -63,14 +62,15 @@ class Layout:
         if self.split == "contiguous":
             lengths, padded = lengths.sum(keepdims=True), padded.sum(keepdims=True)
         count, mine = owned_chunks(self.split, self.cp_size, cp_rank)
-        chunks = np.arange(count)[mine]
+        chunks = np.arange(mine.start, mine.stop, mine.step)
         chunk_lengths = padded // count
         ends = lengths.cumsum()
         run_starts = ((ends - lengths)[:, None] + chunk_lengths[:, None] * chunks).ravel()
         run_lengths = chunk_lengths.repeat(len(chunks))
         run_ends = run_lengths.cumsum()
-        index = np.arange(run_ends[-1]) + (run_starts - run_ends + run_lengths).repeat(run_lengths)
-        if not self.padding:
+        index = (run_starts - run_ends + run_lengths).repeat(run_lengths)
+        index += np.arange(len(index))
+        if not self.is_padded:
             return index, None
         source = np.minimum(index, (ends - 1).repeat(chunk_lengths * len(chunks)))
         return source, index - source

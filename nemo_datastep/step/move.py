@@ -26,34 +26,36 @@ class Piece(NamedTuple):
     read_later: bool
 
 
-def target_device(name: str | None) -> torch.device | None:
-    if name is not None:
-        return torch.device(name)
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
-
-
-def deliver(values: Leaves, pieces: list[Piece], device: torch.device | None) -> None:
-    """Replace each piece's tensor in `values` with the rank's share of it, on `device`."""
-    staged = []
-    cuda = device is not None and device.type == "cuda"
-    for piece in pieces:
-        path, cut, host, _ = piece
-        tensor = values[path]
-        if cuda and device and not host and _is_plain_host_tensor(tensor):
-            if tensor.is_pinned() and goes_directly(tensor, cut):
-                values[path] = _remember(piece, send_directly(tensor, cut, device), tensor)
-            else:
-                staged.append(piece)
-            continue
-        share = tensor if cut is None else cut(tensor)
-        if host:
-            share = share.cpu()
-        elif device is not None:
+def deliver(values: Leaves, pieces: list[Piece], device: str | None) -> None:
+    """Replace each piece's tensor in `values` with the rank's share of it, on `device` as `Rank` names it."""
+    if device is None and torch.cuda.is_available():
+        device = "cuda"
+    cuda = device is not None and device.startswith("cuda")
+    if cuda:
+        pieces = _send_host_tensors(values, pieces, torch.device(str(device)))
+    for path, cut, host, _ in pieces:
+        share = values[path] if cut is None else cut.copy(values[path])
+        target = "cpu" if host else device
+        if target is not None and not (target == "cpu" and share.is_cpu):
             # Only a copy towards CUDA is ordered by a stream; any other must have ended on return.
-            share = share.to(device, non_blocking=cuda)
+            share = share.to(target, non_blocking=cuda and not host)
         values[path] = share
-    if staged and device:
+
+
+def _send_host_tensors(values: Leaves, pieces: list[Piece], device: torch.device) -> list[Piece]:
+    """Send what lies on the host to a CUDA device. Returns the pieces that are left."""
+    staged, left = [], []
+    for piece in pieces:
+        tensor = values[piece.path]
+        if piece.host or not _is_plain_host_tensor(tensor):
+            left.append(piece)
+        elif goes_directly(tensor, piece.cut) and tensor.is_pinned():
+            values[piece.path] = _remember(piece, send_directly(tensor, piece.cut, device), tensor)
+        else:
+            staged.append(piece)
+    if staged:
         send_together(values, staged, device)
+    return left
 
 
 def _is_plain_host_tensor(tensor: Tensor) -> bool:
@@ -102,7 +104,7 @@ def send_together(values: Leaves, pieces: list[Piece], device: torch.device) -> 
         if piece.cut is None:
             slot.copy_(tensor)
         else:
-            piece.cut(tensor, out=slot)
+            piece.cut.copy(tensor, out=slot)
     sent = buffer.to(device, non_blocking=True)
     for piece, tensor, offset, shape in slots:
         values[piece.path] = _remember(piece, _typed(sent, offset, shape, tensor.dtype), tensor)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -50,42 +50,49 @@ class Plan:
                     describe.check_other_value(path, kind, fields)
             self._describe()
         self._hf_parents = [e.path[:-1] for e in self._entries if self._is_hf_labels(e)]
+        self._matrices = [e for e in self._entries if e.is_attention_matrix and e.shape[-1] > 1]
+        self._routed = self._route(self._entries)
         self._work: Work | None = None
         if not self._has_boundaries and not self._hf_parents:
             layouts = self._layouts(None)
             # Padding needs index arrays as long as the sequence, which a cache should not hold.
-            if not any(layout.padding for layout in layouts.values()):
-                self._work = self._assign(self._entries, layouts, [])
+            if not any(layout.is_padded for layout in layouts.values()):
+                self._work = self._assign(self._routed, layouts, [])
 
     def work(self, values: Leaves) -> Work:
         """The work for this batch. Keys that the cut adds or changes are written into `values`."""
         if self._work is not None:
             return self._work
         found = self._documents(values)
-        if self._multiple == 1 and not (found and self._tail_would_be_lost(found)):
-            return self._assign(self._entries, {}, [])
-        if not self._models:
+        keeps_tail = found is not None and self._tail_would_be_lost(found)
+        if keeps_tail and not self._models:
             self._describe()
-        layouts = self._layouts(found)
-        if self._rank.topology.cp == 1 and not any(layout.padding for layout in layouts.values()):
-            if not (found and self._tail_would_be_lost(found)):
-                return self._assign(self._entries, {}, [])
+        layouts = self._layouts(found) if self._multiple > 1 or keeps_tail else {}
+        if self._rank.topology.cp == 1 and not keeps_tail and not any(one.is_padded for one in layouts.values()):
+            return self._assign(self._routed, {}, [])
         for sequence, layout in layouts.items():
-            self._check_reshaping(sequence, layout)
-        new = self._hf_keys(values, found) if self._rank.topology.cp > 1 else {}
-        if found is not None:
-            layout = layouts[""]
-            if layout.padding or layout.merged_rows > 1 or found.has_tail or not self._has_boundaries:
-                new |= documents.rewritten(values, self._models[""].path[:-1], layout.padded, found.real)
+            if layout.is_padded or layout.merged_rows > 1:
+                self._check_reshaping(sequence, layout)
+        new = self._new_values(values, found, layouts)
+        if not new:
+            return self._assign(self._routed, layouts, [])
         added = [path for path in new if path not in values]
         values |= new
         entries = self._by_path | {p: self._new_entry(p, v) for p, v in new.items() if isinstance(v, Tensor)}
-        for entry in self._entries:
-            if self._has_key_axis(entry) and (padding := layouts[entry.field.sequence].padding):
-                values[entry.path] = F.pad(values[entry.path], (0, padding), value=entry.field.pad)
-                shape = tuple(values[entry.path].shape)
-                entries[entry.path] = Entry(entry.path, entry.name, entry.field, shape, entry.dtype, entry.dim)
-        return self._assign(list(entries.values()), layouts, added)
+        return self._assign(self._route(entries.values()), layouts, added)
+
+    def _new_values(self, values: Leaves, found: Documents | None, layouts: dict[str, Layout]) -> Leaves:
+        """What must be added or replaced before the cut: shifted labels, positions, boundaries, masks."""
+        new = self._hf_keys(values, found) if self._rank.topology.cp > 1 else {}
+        if found is not None:
+            layout = layouts[""]
+            if layout.is_padded or layout.merged_rows > 1 or found.has_tail or not self._has_boundaries:
+                new |= documents.rewritten(values, self._models[""].path[:-1], layout.padded, found.real)
+        for entry in self._matrices:
+            if (layout := layouts[entry.field.sequence]).is_padded:
+                padding = int(layout.padded.sum() - layout.lengths.sum())
+                new[entry.path] = F.pad(values[entry.path], (0, padding), value=entry.field.pad)
+        return new
 
     def _describe(self) -> None:
         for sequence in dict.fromkeys(entry.field.sequence for entry in self._entries):
@@ -105,9 +112,6 @@ class Plan:
         beside_ids = (*parent, "input_ids") in self._by_path and (*parent, "loss_mask") not in self._by_path
         return entry.path[-1:] == ("labels",) and entry.dim == 1 and len(entry.shape) == 2 and beside_ids
 
-    def _has_key_axis(self, entry: Entry) -> bool:
-        return entry.is_attention_matrix and entry.shape[-1] > 1
-
     def _documents(self, values: Leaves) -> Documents | None:
         hf_positions = [
             values[entry.path]
@@ -121,7 +125,7 @@ class Plan:
             model = self._models.get("") or describe.reference(self._entries)
             if model is None or (not self._models and len(model.shape) < 2):
                 return None
-            found = documents.from_boundaries(values, *(1, *describe.leading_shape(model))[-2:])
+            found = documents.from_boundaries(values, *model.extent)
         else:
             found = next(filter(None, map(documents.from_positions, hf_positions)), None)
         if found is not None and (self._has_boundaries or len(hf_positions) > 1):
@@ -131,13 +135,13 @@ class Plan:
 
     def _tail_would_be_lost(self, found: Documents) -> bool:
         # A stage with no per-token tensor learns the row's length from the boundaries alone.
-        has_positions = any(entry.name in names.POSITIONS for entry in self._entries)
-        return found.has_tail and self._rank.topology.pp > 1 and not has_positions
+        piped = self._rank.topology.pp > 1
+        return found.has_tail and piped and not any(entry.name in names.POSITIONS for entry in self._entries)
 
     def _layouts(self, found: Documents | None) -> dict[str, Layout]:
         layouts = {}
         for sequence, model in self._models.items():
-            rows, length = (1, *describe.leading_shape(model))[-2:]
+            rows, length = model.extent
             packed = found is not None and not sequence
             lengths = found.lengths if found and packed else np.array([length])
             layouts[sequence] = Layout.of(lengths, self._rank.topology, self._split, packed=packed, rows=rows)
@@ -145,15 +149,15 @@ class Plan:
 
     def _check_reshaping(self, sequence: str, layout: Layout) -> None:
         members = [entry for entry in self._entries if entry.field.sequence == sequence]
-        matrices = [entry for entry in members if self._has_key_axis(entry)]
-        if layout.packed and matrices and (layout.padding or layout.merged_rows > 1):
+        matrices = [entry for entry in members if entry in self._matrices]
+        if layout.packed and matrices:
             raise BatchError(
                 f"{matrices[0]} cannot follow packed rows that are padded or joined. The boundaries keep "
                 "documents apart, so drop the mask."
             )
         if layout.merged_rows > 1:
             self._check_merging(members, layout.merged_rows)
-        if layout.padding and (reason := self._why_not_pad(members, matrices)):
+        if layout.is_padded and (reason := self._why_not_pad(members, matrices)):
             odd = layout.lengths[layout.lengths != layout.padded][0] if self._split == "zigzag" else None
             what = f"a document of length {odd}" if layout.packed and odd else f"length {layout.lengths.sum()}"
             raise BatchError(
@@ -216,16 +220,20 @@ class Plan:
             labels = self._by_path[(*path[:-1], "labels")].field
             on = labels.on if entry.name == "shift_labels" else entry.field.on
             entry.field, entry.dim = Field(on=on, seq_dim=1, sequence=labels.sequence), 1
+        elif entry.is_attention_matrix:
+            entry.dim = self._by_path[path].dim
         return entry
 
-    def _assign(self, entries: list[Entry], layouts: dict[str, Layout], added: list[Path]) -> Work:
+    def _route(self, entries: Collection[Entry]) -> tuple[list[Entry], list[Path]]:
+        """The entries that this rank needs, and the paths of the others."""
+        needed = [entry for entry in entries if entry.field.needed_on(self._rank)]
+        return needed, [entry.path for entry in entries if not entry.field.needed_on(self._rank)]
+
+    def _assign(self, routed: tuple[list[Entry], list[Path]], layouts: dict[str, Layout], added: list[Path]) -> Work:
         cp_size, cp_rank = self._rank.topology.cp, self._rank.cp
-        owned = {s: lay.owned(cp_rank) for s, lay in layouts.items() if lay.packed or lay.padding}
-        pieces, unneeded = [], []
-        for entry in entries:
-            if not entry.field.needed_on(self._rank):
-                unneeded.append(entry.path)
-                continue
+        owned = {s: lay.owned(cp_rank) for s, lay in layouts.items() if lay.packed or lay.is_padded}
+        (needed, unneeded), pieces = routed, []
+        for entry in needed:
             cut: Cut | None = None
             sequence = entry.field.sequence
             if entry.dim is not None and sequence in owned:

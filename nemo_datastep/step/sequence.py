@@ -33,7 +33,7 @@ def split_sequence(
     """
     rank = rank or live.current_rank()
     layout = _layout(rank, split, tensor.shape[dim], cu_seqlens)
-    return TokenCut(tuple(tensor.shape), dim % tensor.ndim, layout.owned(rank.cp), pad)(tensor)
+    return TokenCut(tuple(tensor.shape), dim % tensor.ndim, layout.owned(rank.cp), pad).copy(tensor)
 
 
 def gather_sequence(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections import UserDict
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
@@ -27,6 +28,7 @@ def dotted(path: Path) -> str:
     return ".".join(map(str, path)) or "batch"
 
 
+@functools.lru_cache(maxsize=1024)
 def name_of(path: Path) -> str:
     """A leaf's own name. Items of a list go by the name of the list."""
     for key in reversed(path):
@@ -38,15 +40,17 @@ def name_of(path: Path) -> str:
 def leaves(batch: Any) -> Leaves:
     """Every value that is not a container, with numeric NumPy arrays as tensors."""
     found: Leaves = {}
-    _collect([(None, batch)] if (items := _items(batch)) is None else items, (), found)
-    return {(): found[(None,)]} if items is None else found
+    if (items := _items(batch)) is None:
+        return {(): leaves({"": batch})[("",)]}
+    _collect(items, (), found)
+    return found
 
 
 def _collect(items: Iterable[tuple[Any, Any]], parent: Path, found: Leaves) -> None:
     if len(parent) > _MAX_DEPTH:
         raise BatchError(f"'{dotted(parent[:1])}' contains itself. A batch must be a tree: drop the cycle.")
     for key, value in items:
-        path = (*parent, key)
+        path = parent + (key,)  # noqa: RUF005 (twice as quick as unpacking)
         if type(value) is Tensor:
             found[path] = value
         elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
@@ -81,7 +85,7 @@ def rebuild(node: Any, values: Leaves, added: Iterable[Path] = (), path: Path = 
         return values[path]
     children = {}
     for key, child in _items(node) or ():
-        below = (*path, key)
+        below = path + (key,)  # noqa: RUF005 (twice as quick as unpacking)
         children[key] = values[below] if below in values else rebuild(child, values, added, below)
     for new in added:
         if new[:-1] == path:

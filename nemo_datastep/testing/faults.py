@@ -130,7 +130,9 @@ class Audit:
         for parent in _hugging_face_parents(whole):
             labels, piece = whole[(*parent, "labels")], self.last_stage[0].values
             unshifted = ((labels == whole[(*parent, "input_ids")]) | (labels == names.IGNORE_INDEX)).all()
-            is_cut = self._topology.cp > 1 and getattr(piece.get((*parent, "labels")), "shape", labels.shape) != labels.shape
+            is_cut = (
+                self._topology.cp > 1 and getattr(piece.get((*parent, "labels")), "shape", labels.shape) != labels.shape
+            )
             path = (*parent, "shift_labels")
             if unshifted and is_cut and (*parent, "loss_mask") not in whole and piece.get(path) is None:
                 self._report("missing", path, "is needed: the model would shift 'labels' after the cut.")
@@ -198,7 +200,7 @@ class Audit:
                 continue
             shapes = f"{list(whole.shape)} became {list(piece.shape)} on rank {rank}"
             per_token = any(anchor.is_per_token(entry) for anchor in self.anchors.values())
-            if self.documents and entry.name in names.BOUNDARIES + names.MAXIMA + names.ARGMINS:
+            if self.documents and entry.name in names.BOUNDARIES + names.SUMMARIES:
                 own = (
                     None
                     if same(whole, piece) or entry.name not in names.BOUNDARIES

@@ -88,7 +88,7 @@ def anchors_of(entries: list[Entry]) -> dict[str, Anchor]:
     anchors = {}
     for sequence in dict.fromkeys(entry.field.sequence for entry in entries):
         if model := describe.reference([entry for entry in entries if entry.field.sequence == sequence]):
-            rows, length = (1, *describe.leading_shape(model))[-2:]
+            rows, length = model.extent
             anchors[sequence] = Anchor(model, rows, length, describe.sequence_dim(model))
     return anchors
 

@@ -15,7 +15,9 @@ def note(ids):
 
 
 def rows(count=12, start=0):
-    return [{"input_ids": torch.arange(4) + number, "labels": torch.arange(4)} for number in range(start, start + count)]
+    return [
+        {"input_ids": torch.arange(4) + number, "labels": torch.arange(4)} for number in range(start, start + count)
+    ]
 
 
 def noisy(samples):
