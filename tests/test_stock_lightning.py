@@ -12,7 +12,7 @@ from models import Module, loader
 from processes import alone, on_ranks, python
 from torch.utils.data import DataLoader
 
-from nemo_datastep import Checks, DataStage, DataStep, Field, StagedLoader, default_data_step
+from nemo_datastep import Checks, DataStage, DataStep, Field, RoundRobin, StagedLoader, default_data_step
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 
@@ -93,18 +93,40 @@ def test_the_step_works_under_fabric():
     assert on_ranks(2, under_fabric) == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]]
 
 
-def stock_resume(path=None, steps=4):
-    module = Stock(stages=[DataStage("a", 0, rows), DataStage("b", 3, later_rows)])
-    trainer = L.Trainer(max_steps=steps, **QUIET)
-    trainer.fit(module, ckpt_path=path)
-    if path is None:
-        trainer.save_checkpoint("two.ckpt")
-        return module.seen + stock_resume("two.ckpt", 5)
-    return module.seen
+class TakesBatches(Stock):
+    def training_step(self, batch):
+        return super().training_step(iter([batch]))
 
 
-def test_stages_resume_under_stock_lightning():
-    assert alone(stock_resume, None, 2) == [0, 2, 4, 100, 102]
+def stock_resumes(module_class, make_loader):
+    def run(steps, path=None):
+        trainer, module = L.Trainer(max_steps=steps, **QUIET), module_class()
+        trainer.fit(module, make_loader(), ckpt_path=path)
+        trainer.save_checkpoint(f"{steps}.ckpt")
+        return module.seen
+
+    return [run(stop) + run(5, f"{stop}.ckpt") for stop in range(1, 5)]
+
+
+def two_stages():
+    return StagedLoader([DataStage("a", 0, rows), DataStage("b", 3, later_rows)])
+
+
+def rotation():
+    return RoundRobin([rows, later_rows])
+
+
+def every_stock_resume():
+    stages = [stock_resumes(module, two_stages) for module in (Stock, TakesBatches)]
+    in_epochs = TakesBatches()
+    L.Trainer(max_steps=5, limit_train_batches=2, **QUIET).fit(in_epochs, two_stages())
+    return stages, in_epochs.seen, stock_resumes(TakesBatches, rotation)
+
+
+def test_no_batch_is_lost_to_lightnings_prefetching():
+    stages, in_epochs, rotating = alone(every_stock_resume)
+    assert (in_epochs, stages) == ([0, 2, 4, 100, 102], [[in_epochs] * 4] * 2)
+    assert rotating == [[0, 100, 2, 102, 4]] * 4
 
 
 CONFIG = """

@@ -10,7 +10,7 @@ from nemo_datastep.errors import ResumeError
 from nemo_datastep.feed.dealing import Shard
 from nemo_datastep.feed.randomness import OwnRandomness, mix
 from nemo_datastep.feed.source import Positions, Source
-from nemo_datastep.feed.state import live_shard, seal, unseal
+from nemo_datastep.feed.state import live_shard, reader_is_one_ahead, seal, unseal
 
 log = logging.getLogger("nemo_datastep")
 
@@ -39,8 +39,11 @@ class RoundRobin:
         self._reader: Reader | None = None
         self._positions: Positions = {}
         self._ended = False
+        self._trained_state: dict[str, Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
+        if self._trained_state is not None:
+            self.load_state_dict(self._trained_state)
         if self._reader is None:
             self._shard = self._shard or live_shard()
             self._reader = Readers(self._shard).open(self, "rotation")
@@ -48,14 +51,19 @@ class RoundRobin:
         if self._ended:
             self._reader.restart()
             self._ended = False
+        one_ahead = reader_is_one_ahead()
         while True:
+            self._trained_state = self._position() if one_ahead else None
             try:
                 yield next(self._reader)
             except StopIteration:
-                self._ended = True
+                self._ended, self._trained_state = True, None
                 return
 
     def state_dict(self) -> dict[str, Any]:
+        return self._trained_state or self._position()
+
+    def _position(self) -> dict[str, Any]:
         positions = dict(self._positions)
         if self._reader is not None:
             self._reader.save(positions)
@@ -63,7 +71,7 @@ class RoundRobin:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         shard = unseal(state, "RoundRobin", live_shard())
-        self._positions, self._ended = state["positions"], state["ended"]
+        self._positions, self._ended, self._trained_state = state["positions"], state["ended"], None
         if self._reader is not None and shard == self._shard:
             self._reader.load(self._positions)
         else:

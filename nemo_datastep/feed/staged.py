@@ -17,7 +17,7 @@ from nemo_datastep.feed.background import main_thread_only
 from nemo_datastep.feed.dealing import Shard
 from nemo_datastep.feed.round_robin import Reader, Readers, check_loader
 from nemo_datastep.feed.source import Positions
-from nemo_datastep.feed.state import START_ANEW, live_shard, seal, unseal
+from nemo_datastep.feed.state import START_ANEW, live_shard, reader_is_one_ahead, seal, unseal
 
 log = logging.getLogger("nemo_datastep")
 
@@ -93,8 +93,12 @@ class StagedLoader:
         self._open: tuple[DataStage, Reader] | None = None
 
     def __iter__(self) -> Iterator[Any]:
+        if self.trained_state is not None:
+            self.load_state_dict(self.trained_state)
+        one_ahead = reader_is_one_ahead()
         while True:
             try:
+                self.trained_state = self.position() if one_ahead else None
                 if announcement := self.enter_step():
                     log.info("%s", announcement)
                 batch = self.take()

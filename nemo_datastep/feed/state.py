@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
+from traceback import walk_stack
 from typing import Any
 
 import torch.distributed as dist
@@ -22,6 +24,12 @@ def live_shard() -> Shard:
     if rank.topology.world_size == 1 and dist.is_available() and dist.is_initialized():
         return Shard(dist.get_rank(), dist.get_world_size(), run_seed())
     return Shard(rank.dp, rank.topology.dp, run_seed())
+
+
+def reader_is_one_ahead() -> bool:
+    """Whether this first read is stock Lightning's prefetch, after which it always holds one untrained batch."""
+    iterating = (frame for frame, _ in walk_stack(sys._getframe()) if frame.f_code.co_name == "__iter__")
+    return any(type(frame.f_locals.get("self")).__name__ == "_PrefetchDataFetcher" for frame in iterating)
 
 
 def seal(kind: str, shard: Shard, **content: Any) -> dict[str, Any]:

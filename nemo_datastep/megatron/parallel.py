@@ -201,6 +201,8 @@ class _Stage(nn.Module):
             raise TypeError(
                 f"{type(chunk).__name__} needs `config` and `set_input_tensor`, as megatron-core's models have."
             )
+        if not hasattr(chunk, "share_embeddings_and_output_weights"):
+            chunk.share_embeddings_and_output_weights = False  # megatron-core asks every model when it reduces
         self.module, self.config = chunk, chunk.config
         self.model_type = getattr(chunk, "model_type", ModelType.encoder_or_decoder)
         self._received: list[Tensor] = []

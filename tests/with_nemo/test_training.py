@@ -14,7 +14,8 @@ from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.collections.llm.gpt.data.core import GPTSFTPackedDataset
 from nemo.collections.llm.gpt.model.base import gpt_data_step
-from processes import alone, on_ranks, preload
+from pages import run_page
+from processes import ROOT, alone, on_ranks, preload
 from torch.utils.data import DataLoader
 
 from nemo_datastep import default_data_step, presets
@@ -127,3 +128,7 @@ def test_our_step_trains_like_nemos_own_on_one_process(step, kind, pp, cp, nemos
 def test_padding_is_refused_where_nemo_has_fixed_the_pipelines_shapes():
     with pytest.raises(AssertionError, match=r"BatchError: 'tokens' has a document of length 5.*fixed in advance"):
         on_ranks(4, train, default_data_step, "packed, odd lengths", 2, 2)
+
+
+def test_the_code_in_the_manual_runs():
+    assert "with_mtp" in alone(run_page, ROOT / "docs/nemo.md")

@@ -1,0 +1,21 @@
+"""The Python blocks of each page run as one script, and its links lead somewhere."""
+
+import re
+
+import pytest
+from pages import PAGES, code_of, run_page
+from processes import on_ranks
+
+RANKS = {"training.md": 2}
+IN_ANOTHER_LANE = ("nemo.md",)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if code_of(p) and p.name not in IN_ANOTHER_LANE], ids=lambda p: p.name)
+def test_the_code_runs(page):
+    assert all(on_ranks(RANKS.get(page.name, 1), run_page, page))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
