@@ -48,6 +48,7 @@ def megatrons_cut(batch, rank):
 
     from nemo_datastep.testing import as_rank
 
-    extra = {"dynamic_cp": False} if "dynamic_cp" in inspect.signature(get_batch_on_this_cp_rank).parameters else {}
     with as_rank(rank):
-        return get_batch_on_this_cp_rank(dict(batch), cp_group=parallel_state.get_context_parallel_group(), **extra)
+        options = {"dynamic_cp": False, "cp_group": parallel_state.get_context_parallel_group()}
+        known = inspect.signature(get_batch_on_this_cp_rank).parameters
+        return get_batch_on_this_cp_rank(dict(batch), **{name: options[name] for name in options if name in known})

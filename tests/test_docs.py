@@ -7,10 +7,10 @@ from pages import PAGES, code_of, run_page
 from processes import on_ranks
 
 RANKS = {"training.md": 2}
-IN_ANOTHER_LANE = ("nemo.md",)
+WITH_CODE = [page for page in PAGES if code_of(page) and page.name != "nemo.md"]  # that one runs beside NeMo
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if code_of(p) and p.name not in IN_ANOTHER_LANE], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_runs(page):
     assert all(on_ranks(RANKS.get(page.name, 1), run_page, page))
 

@@ -8,6 +8,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_gpt_mtp_block_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.transformer import multi_token_prediction
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from models import VOCAB, assert_same_shards, microbatch, shards, tiny_gpt
 from processes import alone, on_ranks
@@ -202,6 +203,8 @@ def test_the_loss_is_the_mean_over_valid_tokens(cp):
 
 
 def mtp_gradients(pp):
+    # Without Transformer Engine, this function of megatron-core 0.21 fails as MTP is built.
+    multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
     with parallel_run(pp=pp, cuda=False):
         spec = {"mtp_block_spec": lambda config: get_gpt_mtp_block_spec(config, gpt_layer_spec(), False)}
         model = MegatronParallel(tiny_gpt(mtp_num_layers=1, model=spec))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nemo_datastep._values import hyperparameter
 from nemo_datastep.errors import BatchError
 from nemo_datastep.feed.peers import Peers, on_every_rank
 from nemo_datastep.step import field as names
@@ -18,6 +19,7 @@ from nemo_datastep.topology import Rank
 _ID_KEYS = ("tokens", "input_ids", "input", "text", "text_enc", "text_dec", "decoder_input_ids")
 
 
+@hyperparameter
 @dataclass(frozen=True)
 class Checks:
     """What is checked on the first `steps` steps of each stage and after a resume, or on every step.
@@ -129,6 +131,3 @@ def _refuse(path: tree.Path, tensor: Tensor, bad: Tensor, reason: str, switch: s
             f"'{tree.dotted(path)}' holds {tensor[tuple(at)].item()} at {at}, which {reason}. "
             f"If this is meant: MegatronStrategy(checks=Checks({switch}=False))."
         )
-
-
-torch.serialization.add_safe_globals([Checks])

@@ -6,12 +6,11 @@ import gc
 import itertools
 import logging
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from nemo_datastep._values import hyperparameter
 from nemo_datastep.errors import DataExhausted, ResumeError
 from nemo_datastep.feed.background import main_thread_only
 from nemo_datastep.feed.dealing import Shard
@@ -22,6 +21,7 @@ from nemo_datastep.feed.state import START_ANEW, live_shard, reader_is_one_ahead
 log = logging.getLogger("nemo_datastep")
 
 
+@hyperparameter
 @dataclass(frozen=True)
 class DataStage:
     """One loader, read from `start_step` (finished optimizer steps, from 0) until the next stage.
@@ -32,7 +32,7 @@ class DataStage:
 
     name: str
     start_step: int
-    loader: str | Callable[[], Any] | Iterable[Any]
+    loader: Any
     repeat: bool = False
 
     def __post_init__(self) -> None:
@@ -48,9 +48,6 @@ class DataStage:
         name = f"{getattr(self.loader, '__module__', '')}:{getattr(self.loader, '__qualname__', '<')}"
         by_name = "<" not in name and pkgutil.resolve_name(name) is self.loader
         return {**vars(self), "loader": name if by_name else self.loader}
-
-
-torch.serialization.add_safe_globals([DataStage])
 
 
 @dataclass(frozen=True)

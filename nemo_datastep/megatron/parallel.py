@@ -176,12 +176,11 @@ class MegatronParallel(nn.Module):
             return output, lambda total: (total.sum(), no_count, None)
 
         models = self.ddp if training else self._stages
-        size = self.ranks[0].topology
         for stage in self._stages:
             overlaps = training and self.ddp[0].ddp_config.overlap_grad_reduce
             no_sync = [replica.no_sync for replica in self.ddp] if overlaps else [None]
             stage.config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
-        get_forward_backward_func(size.pp, size.vp if size.vp > 1 else None)(
+        get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(queue) for queue in prepared.by_chunk],
             model=models,

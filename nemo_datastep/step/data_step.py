@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from nemo_datastep import live
+from nemo_datastep._values import hyperparameter
 from nemo_datastep.errors import BatchError
 from nemo_datastep.step import tree
 from nemo_datastep.step.describe import Signature, signature
@@ -44,6 +45,7 @@ def next_batch(dataloader_iter: Iterator[Any]) -> Any:
     return batch
 
 
+@hyperparameter
 @dataclass(frozen=True)
 class DataStep:
     """Takes the next batch and gives one rank its share, on its device.
@@ -162,8 +164,6 @@ def _trainer_device(dataloader_iter: Any) -> torch.device | None:
     device = loop.trainer.strategy.root_device if loop is not None else None
     return device if isinstance(device, torch.device) else None
 
-
-torch.serialization.add_safe_globals([DataStep])
 
 # An instance, not a function, so that it is not bound as a method when it is a class attribute.
 default_data_step = DataStep()

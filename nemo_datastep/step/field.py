@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
-import torch
-
+from nemo_datastep._values import hyperparameter
 from nemo_datastep.topology import Rank
 
 IGNORE_INDEX = -100
 _PLACES = ("first", "last", "mtp", "all")
 
 
+@hyperparameter
 @dataclass(frozen=True)
 class Field:
     """How one key is routed, cut and padded.
@@ -23,7 +24,7 @@ class Field:
     sequence: keys with the same name here share a length. An encoder's keys can have their own.
     """
 
-    on: str | tuple[str, ...] = "all"
+    on: Any = "all"  # OmegaConf, which writes Lightning's hyperparameters, fails on a union with a tuple
     seq_dim: int | str | None = None
     host: bool = False
     pad: bool | int | float | None = None
@@ -45,8 +46,6 @@ class Field:
         here = {"all": True, "first": rank.is_first, "last": rank.is_last, "mtp": rank.has_mtp}
         return any(here[place] for place in self._places)
 
-
-torch.serialization.add_safe_globals([Field])
 
 TOKENS = ("tokens", "input_ids", "input", "text", "inputs_embeds", "token_type_ids", "types")
 POSITIONS = ("position_ids", "positions")

@@ -81,9 +81,18 @@ def train(step, kind, pp=1, cp=1):
     config = llm.GPTConfig(
         data_step_fn=step,
         transformer_layer_spec=gpt_layer_spec(),  # NeMo's local spec refuses CP and packed rows
-        num_layers=4, hidden_size=16, num_attention_heads=2, seq_length=LENGTH, vocab_size=VOCAB,
-        hidden_dropout=0.0, attention_dropout=0.0, init_method_std=0.3, calculate_per_token_loss=True,
-        gradient_accumulation_fusion=False, cross_entropy_loss_fusion=False, use_cpu_initialization=True,
+        num_layers=4,
+        hidden_size=16,
+        num_attention_heads=2,
+        seq_length=LENGTH,
+        vocab_size=VOCAB,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        init_method_std=0.3,
+        calculate_per_token_loss=True,
+        gradient_accumulation_fusion=False,
+        cross_entropy_loss_fusion=False,
+        use_cpu_initialization=True,
         position_embedding_type="rope",
         share_embeddings_and_output_weights=False,
     )
