@@ -40,7 +40,8 @@ def gpt_forward_step(model: Any, batch: Mapping[str, Any]) -> Any:
     if positions is None and tokens is not None and live.current_rank().topology.cp == 1:
         positions = huggingface.positions(tokens.shape, documents).to(tokens.device, non_blocking=True)
     inputs = {"input_ids": tokens, "position_ids": positions, "labels": labels, "loss_mask": weights}
-    inputs["padding_mask"] = batch.get("padding_mask")
+    if batch.get("padding_mask") is not None:
+        inputs["padding_mask"] = batch["padding_mask"]
     rows = next((len(t) for t in (tokens, labels) if t is not None), 1)
     if packed and rows > 1:  # packed attention takes one long row
         inputs = {name: _one_row(tensor, rows) for name, tensor in inputs.items()}
