@@ -207,7 +207,7 @@ def mtp_gradients(pp):
     multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
     with parallel_run(pp=pp, cuda=False):
         spec = {"mtp_block_spec": lambda config: get_gpt_mtp_block_spec(config, gpt_layer_spec(), False)}
-        model = MegatronParallel(tiny_gpt(mtp_num_layers=1, model=spec))
+        model = MegatronParallel(tiny_gpt(mtp_num_layers=1, mtp_loss_scaling_factor=0.1, model=spec))
         loss = model(iter(CASES["uneven weights"]()), 4).item()
         return loss, [rank.has_mtp for rank in model.ranks], shards(model.chunks, lambda parameter: parameter.grad)
 
