@@ -376,3 +376,65 @@ def test_a_stage_with_a_function_opens_under_torchs_safe_default():
 def test_bad_plans_fail_at_construction(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+class InPlace:
+    """Each epoch's order builds on the last one's, and there is no state to save."""
+
+    def __init__(self, shuffle):
+        self.items, self.shuffle = list(range(6)), shuffle
+
+    def __iter__(self):
+        self.shuffle(self.items)
+        return (torch.tensor(item) for item in self.items)
+
+
+@pytest.mark.parametrize("as_sampler", [False, True])
+@pytest.mark.parametrize("shuffle", [lambda: random.shuffle, lambda: random.Random(0).shuffle])
+def test_a_shuffle_that_builds_on_earlier_epochs_resumes_exactly(shuffle, as_sampler):
+    def make():
+        order = InPlace(shuffle())
+        return staged(("a", 0, numbers(0, 6, sampler=order) if as_sampler else order, True))
+
+    assert_resumes(make, batches=20)
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda seed: numbers(0, 6, sampler=InPlace(random.Random(seed).shuffle), batch_size=2),
+        lambda seed: InPlace(random.Random(seed).shuffle),
+        lambda size: iter(numbers(0, 6, batch_size=size)),
+    ],
+)
+def test_a_position_in_other_data_is_refused(changed):
+    first, second = staged(("a", 0, changed(1))), staged(("a", 0, changed(2)))
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ResumeError, match="begins epoch 0 with other samples"):
+        next(iter(second))
+
+
+def test_a_sampler_whose_length_depends_on_the_epoch_resumes():
+    class Buckets:
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __len__(self):
+            return 2 + self.epoch
+
+        def __iter__(self):
+            return ([number] for number in range(len(self)))
+
+    assert_resumes(lambda: staged(("a", 0, numbers(0, 9, batch_sampler=Buckets()), True)), batches=9)
+
+
+def test_sources_draw_different_random_numbers():
+    def drawing():
+        return numbers(0, 9, shuffle=True, collate_fn=lambda rows: [rows[0], random.randrange(10**6)])
+
+    batches = list(RoundRobin([drawing(), drawing()]))
+    assert [row for row, _ in batches[::2]] != [row for row, _ in batches[1::2]]
+    assert len({draw for _, draw in batches}) == 18

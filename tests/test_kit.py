@@ -185,3 +185,20 @@ def test_assert_resumes_finds_a_slip_at_a_single_position():
         assert_resumes(lambda: Counting(slip=-1, at=5))
     with pytest.raises(TypeError, match="StagedLoader"):
         assert_resumes(lambda: DataLoader(range(5)))
+
+
+@pytest.mark.parametrize(
+    ("step", "fault"),
+    [
+        (lambda batches: None, ("missing", "")),
+        (lambda batches: {"tokens": default_data_step(batches)["tokens"]}, ("missing", "labels")),
+        (lambda batches: default_data_step(batches) | {"labels": None}, ("missing", "labels")),
+        (lambda batches: next(batches).values(), ("doubled", "0")),
+        (lambda batches: {} if current_rank().tp else default_data_step(batches), ("missing", "tokens")),
+        (spoiled(lambda batch, raw: {"loss_mask": raw["loss_mask"][:, :4]}), ("misaligned", "loss_mask")),
+    ],
+)
+def test_a_step_cannot_pass_by_giving_little_to_check(step, fault):
+    batch = gpt_batch() | {"loss_mask": torch.ones(1, 8, dtype=torch.bool)}
+    assert fault in faults(step, batch, Topology(tp=2, pp=2, cp=2))
+    check_step(lambda batches: default_data_step(batches).values(), batch, Topology(tp=2, pp=2, cp=2))

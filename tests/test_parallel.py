@@ -10,8 +10,9 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, g
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import multi_token_prediction
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
-from models import VOCAB, assert_same_shards, microbatch, shards, tiny_gpt
+from models import VOCAB, assert_same_shards, loader, microbatch, shards, tiny_gpt
 from processes import alone, on_ranks
+from torch.utils.data import default_collate
 
 from nemo_datastep import (
     BatchError,
@@ -312,3 +313,27 @@ def test_what_weighs_nothing_does_not_count():
     losses = torch.tensor([[1.0, float("nan"), 4.0]])
     assert masked_sum(losses, torch.tensor([[1, 0, 0.5]])) == (3.0, 1.5)
     assert token_loss(losses, {"labels": torch.tensor([[5, -100, 6]]), "loss_mask": torch.ones(1, 3)}) == (5.0, 2.0)
+
+
+def shuffled_in_a_plain_loop():
+    torch.manual_seed(0)
+    with parallel_run(pp=2, cuda=False) as rank:
+        model, seen = MegatronParallel(tiny_gpt(hidden_dropout=0.1)), []
+        data = loader(4, shuffle=True, collate_fn=lambda rows: seen.append(rows[0]["id"]) or default_collate(rows))
+        for _ in range(5):
+            model(iter(data), 4)
+        with pytest.raises(BatchError, match="'tokens' differs between rank pp=0 and rank pp=1"):
+            MegatronParallel(tiny_gpt())(iter([microbatch(rank.pp)]))
+        return seen
+
+
+def test_stages_of_a_plain_loop_shuffle_alike_or_are_stopped():
+    first, last = on_ranks(2, shuffled_in_a_plain_loop)
+    assert first == last != first[:4] * 5
+
+
+def test_a_nested_loss_mask_does_not_override_the_batchs_own():
+    losses, none = torch.ones(1, 2), {"loss_mask": torch.zeros(1, 2)}
+    assert token_loss(losses, {"loss_mask": torch.ones(1, 2), "teacher": none}) == (2, 2)
+    with pytest.raises(BatchError, match=r"'a\.loss_mask' and 'b\.loss_mask'"):
+        token_loss(losses, {"a": none, "b": none})

@@ -8,6 +8,7 @@ import threading
 from unittest.mock import patch
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -311,3 +312,42 @@ def reading_threads():
 
 def test_the_next_step_is_read_in_a_thread_unless_random_numbers_are_at_stake():
     assert alone(reading_threads) == (5, 0, 0, 0)
+
+
+def refilling():
+    batch = microbatch(0)
+    for number in range(6):
+        for key, value in microbatch(number).items():
+            batch[key].copy_(value)
+        yield batch
+
+
+class WithNumpyState(IterableDataset):
+    at = np.zeros(1, dtype=np.int64)
+
+    def __iter__(self):
+        while self.at[0] < 4:
+            self.at = self.at + 1
+            yield sample(int(self.at[0]))
+
+    def state_dict(self):
+        return {"at": self.at, "scale": np.float32(1)}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def odd_loaders():
+    assert fit(refilling(), {"microbatches": 2}, small()).losses == fit(loader(6), {"microbatches": 2}, small()).losses
+    fit(DataLoader(WithNumpyState()), module=small(), max_steps=2).trainer.save_checkpoint("numpy.ckpt")
+    assert fit(DataLoader(WithNumpyState()), module=small(), ckpt_path="numpy.ckpt").seen == [[3], [4]]
+
+    def reloading(**options):
+        return fit(loader(3), module=Scheduled(num_layers=1), reload_dataloaders_every_n_epochs=1, **options)
+
+    reloading(max_steps=4).trainer.save_checkpoint("reloading.ckpt")
+    return reloading(max_epochs=2, ckpt_path="reloading.ckpt").seen
+
+
+def test_loaders_that_refill_a_buffer_keep_numpy_state_or_are_reloaded():
+    assert alone(odd_loaders) == [[1], [2]]

@@ -6,7 +6,7 @@ import dataclasses
 import io
 import pickle
 import types
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import numpy as np
 import pytest
@@ -219,3 +219,26 @@ assert not {"lightning", "megatron"} & set(sys.modules)
 """
     result = python("-c", code)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_field_on_a_container_holds_for_all_that_is_in_it():
+    raw = gpt_batch() | {"teacher": {"input_ids": ids()}}
+    assert cut(raw, step=DataStep({"teacher": Field()}))["teacher"]["input_ids"].tolist() == ids().tolist()
+
+
+def test_a_per_token_list_that_default_collate_transposed_is_refused():
+    raw = torch.utils.data.default_collate([{"tokens": torch.arange(8), "weights": [0.5] * 8}])
+    with pytest.raises(BatchError, match="'weights' is a list"):
+        cut(raw)
+
+
+def test_patched_getters_of_parallel_state_are_followed_and_a_blank_mock_is_refused():
+    def tokens():
+        return default_data_step(iter([gpt_batch()]))["tokens"].tolist()
+
+    getters = {"get_context_parallel_world_size": lambda: 2, "get_context_parallel_rank": lambda: 1}
+    with patch.multiple("megatron.core.parallel_state", **getters):
+        assert tokens() == [[2, 3, 4, 5]]
+    with patch("megatron.core.parallel_state"), pytest.raises(LayoutError, match="as_rank"):
+        tokens()
+    assert tokens() == ids().tolist()

@@ -83,7 +83,7 @@ class Checks:
                 return (
                     f"{f'{key!r}' if key else 'the number of microbatches'} differs between rank {first} and rank "
                     f"{rank}, which must hold the same batch. Shard the data by DP rank only, and call "
-                    "seed_everything before building it. If this is meant: Checks(peers_match=False)."
+                    "seed_everything before building it. If this is meant: checks=Checks(peers_match=False)."
                 )
             for source, mark in order_marks.items():
                 if self.dp_differs and orders.setdefault(source, mark) != mark:
@@ -91,7 +91,7 @@ class Checks:
                         f"the sampler of '{source[0]}' gives each DP rank another order, so dealing its batches "
                         "would lose some and repeat others. Seed it alike everywhere or, if it shards the data "
                         "itself, pass Trainer(use_distributed_sampler=False). If this is meant: "
-                        "Checks(dp_differs=False)."
+                        "checks=Checks(dp_differs=False)."
                     )
         seen: dict[str, int] = {}
         for _, rank, prints, order_marks in reports:
@@ -101,7 +101,7 @@ class Checks:
                 return (
                     f"DP ranks {seen[held]} and {dp} hold the same {list(prints[0])}. Only a map-style "
                     "DataLoader is dealt to the DP ranks; shard any other by current_rank().dp. For constant "
-                    "synthetic data: MegatronStrategy(checks=Checks(dp_differs=False))."
+                    "synthetic data: checks=Checks(dp_differs=False)."
                 )
         return None
 
@@ -129,5 +129,5 @@ def _refuse(path: tree.Path, tensor: Tensor, bad: Tensor, reason: str, switch: s
         at = bad.nonzero()[0].tolist()
         raise BatchError(
             f"'{tree.dotted(path)}' holds {tensor[tuple(at)].item()} at {at}, which {reason}. "
-            f"If this is meant: MegatronStrategy(checks=Checks({switch}=False))."
+            f"If this is meant: checks=Checks({switch}=False)."
         )

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import json
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
@@ -66,6 +67,8 @@ class Dealer:
         self._hands, self._hand = (shard.size, shard.rank) if shard.deal and own is None else (1, 0)
         # A DistributedSampler is a function of the epoch, whatever else it keeps.
         self._stateful = next((s for s in self._chain if is_stateful(s) and s is not own), None)
+        self._is_stock = all(type(s).__module__.startswith(("torch.", "torchdata.")) for s in self._chain)
+        self.deals = self._hands > 1
         self.epoch = self.skip = self.dealt = 0
         self.first: dict[str, Any] | None = None
         self.order_mark: int | None = None
@@ -74,8 +77,7 @@ class Dealer:
         return len(range(self._hand, len(self._sampler()), self._hands))
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
-        stock = all(type(s).__module__.startswith(("torch.", "torchdata.")) for s in self._chain)
-        randomness = nullcontext() if stock else OwnRandomness(mix(self._shard.seed, self.epoch, "order"))
+        randomness = nullcontext() if self._is_stock else OwnRandomness(mix(self._shard.seed, self.epoch, "order"))
         mine = itertools.islice(self._all_batches(), self._hand + self.skip * self._hands, None, self._hands)
         self.dealt = self.skip
         while True:
@@ -85,6 +87,12 @@ class Dealer:
                 return
             self.dealt += 1
             yield self._shard.batch_seed(self.epoch, self.dealt - 1), indices
+
+    def rehearse(self, epoch: int) -> None:
+        """Draw an epoch's first batch of indices, unless the order is known to depend on the epoch alone."""
+        if not self._is_stock and self._stateful is None:
+            self.epoch, self.skip = epoch, 0
+            next(iter(self), None)
 
     def _all_batches(self) -> Iterator[Any]:
         if self.first is not None and self._stateful is not None:
@@ -97,8 +105,7 @@ class Dealer:
             if self._stateful is not None:
                 # Before its first batch, a sampler's state may still describe the last epoch.
                 self.first = {"indices": first, "state": copy.deepcopy(self._stateful.state_dict())}
-        if self._hands > 1:
-            self.order_mark = zlib.crc32(repr(first).encode())
+        self.order_mark = zlib.crc32(json.dumps(first, default=_as_plain).encode())
         yield first
         yield from batches
 
@@ -125,6 +132,10 @@ class Dealer:
 
 
 _END: Any = object()
+
+
+def _as_plain(index: Any) -> Any:
+    return index.tolist() if hasattr(index, "tolist") else list(index) if isinstance(index, range) else None
 
 
 class _WithoutRepeats:

@@ -9,15 +9,37 @@ from __future__ import annotations
 import hashlib
 import os
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
+_agreed_seeds: list[int] = []
+
+
+def own_seed() -> int:
+    """The seed from `lightning.seed_everything`, else from `torch.manual_seed`, else 0."""
+    given = torch.initial_seed()  # unless a user gave it, it has 64 random bits
+    return int(os.environ.get("PL_GLOBAL_SEED", given if given < 2**32 else 0))
+
 
 def run_seed() -> int:
-    """The seed from `lightning.seed_everything`, or 0: what Lightning's own sampler uses."""
-    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+    """The seed that all ranks share. `torch.manual_seed` often differs by rank, so it counts only once agreed."""
+    if _agreed_seeds:
+        return _agreed_seeds[-1]
+    alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    return own_seed() if alone else int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+@contextmanager
+def agreed_seed(seed: int) -> Iterator[None]:
+    _agreed_seeds.append(seed)
+    try:
+        yield
+    finally:
+        _agreed_seeds.pop()
 
 
 def mix(*parts: int | str) -> int:

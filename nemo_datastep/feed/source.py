@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from nemo_datastep.errors import ResumeError
 from nemo_datastep.feed.background import main_thread_only
+from nemo_datastep.feed.checks import fingerprints
 from nemo_datastep.feed.dealing import Dealer, Shard, is_stateful, sampler_chain
 from nemo_datastep.feed.randomness import OwnRandomness, mix
+from nemo_datastep.feed.state import START_ANEW
 from nemo_datastep.feed.twin import twin_of
 from nemo_datastep.step import describe, tree
 
@@ -29,6 +32,7 @@ class Position:
     ended: bool = False
     next_epoch: int | None = None  # a restart that has not begun yet
     length: int | None = None
+    first_mark: int | None = None  # a checksum of the epoch's first batch, or of its indices
     loader_state: Any = None
     loader_state_at: int = 0  # `read` when `loader_state` was taken
     sampler_state: Any = None
@@ -45,7 +49,8 @@ class Source:
 
     def __init__(self, loader: Any, name: str, shard: Shard, rebuild: Callable[[], Any] | None = None) -> None:
         self.name = name
-        self._given, self._shard, self._rebuild = loader, shard, rebuild
+        self._given, self._rebuild = loader, rebuild
+        self._shard = dataclasses.replace(shard, seed=mix(shard.seed, name))  # no two sources draw alike
         self._at = Position()
         self._loader: Any = None
         self._dealer: Dealer | None = None
@@ -54,6 +59,7 @@ class Source:
         self._in_step = True  # whether the loader itself is known to stand at `_at`
         self._taken = 0  # from a one-shot iterator, which cannot go back
         self._untouched_state: Any = None
+        self._was_opened = self._missed_epochs = False
 
     def length(self) -> int | None:
         """This rank's batches in an epoch, where that is known for sure."""
@@ -68,7 +74,7 @@ class Source:
 
     def order_marks(self) -> dict[tuple[str, int], int]:
         """A fingerprint of the order being dealt, which all DP ranks must share."""
-        mark = self._dealer.order_mark if self._dealer is not None else None
+        mark = self._dealer.order_mark if self._dealer is not None and self._dealer.deals else None
         return {} if mark is None else {(self.name, self._at.epoch): mark}
 
     def __next__(self) -> Any:
@@ -110,7 +116,7 @@ class Source:
             raise ResumeError(f"'{self.name}' was saved as a RoundRobin of {saved['members']}, and is one loader now.")
         self.close()
         self._at = Position(**saved)
-        self._failure = None
+        self._failure, self._missed_epochs = None, bool(saved) and not self._was_opened
 
     def close(self) -> None:
         """Let go of workers and buffers. The next read opens the loader again."""
@@ -143,6 +149,10 @@ class Source:
         main_thread_only()
         self._build()
         at, target = self._at, self._at.read
+        if self._missed_epochs and not is_stateful(self._loader) and not isinstance(self._given, Iterator):
+            self._rehearse_epochs()
+        self._was_opened, self._missed_epochs = True, False
+        self._set_epoch(at.epoch)
         length = self.length()
         if target and at.length is not None and length != at.length:
             raise ResumeError(
@@ -154,15 +164,7 @@ class Source:
         start = self._restore()
         if start > target:
             raise ResumeError(f"'{self.name}' is an iterator that has gone past batch {target}. Pass a new one.")
-        dataset = getattr(self._given, "dataset", None)
-        for part in (self._given, *sampler_chain(self._given), dataset if self._dealer is None else None):
-            if callable(set_epoch := getattr(part, "set_epoch", None)):
-                set_epoch(at.epoch)
-        seed = mix(self._shard.batch_seed(at.epoch, 0), "open")
-        if self._loader is not self._given:
-            self._loader.generator.manual_seed(seed)  # the workers' seeds
-        with OwnRandomness(seed, watched=False):
-            self._iterator = iter(self._loader)
+        self._iterator = self._iterate(at.epoch)
         at.read, self._in_step = start, True
         try:
             while at.read < target:
@@ -172,6 +174,30 @@ class Source:
                 f"'{self.name}' ended after {at.read} batches, but its saved position is {target}: "
                 "the data has changed."
             ) from None
+
+    def _set_epoch(self, epoch: int) -> None:
+        dataset = getattr(self._given, "dataset", None)
+        for part in (self._given, *sampler_chain(self._given), dataset if self._dealer is None else None):
+            if callable(set_epoch := getattr(part, "set_epoch", None)):
+                set_epoch(epoch)
+
+    def _iterate(self, epoch: int) -> Iterator[Any]:
+        seed = mix(self._shard.batch_seed(epoch, 0), "open")
+        if self._loader is not self._given:
+            self._loader.generator.manual_seed(seed)  # the workers' seeds
+        with OwnRandomness(seed, watched=False):
+            return iter(self._loader)
+
+    def _rehearse_epochs(self) -> None:
+        """Begin each past epoch once: one that shuffles in place, or with its own generator, builds on the last."""
+        for epoch in range(self._at.epoch):
+            self._set_epoch(epoch)
+            if self._dealer is not None:
+                self._dealer.rehearse(epoch)
+            elif not getattr(self._loader, "num_workers", 0):  # workers begin each epoch from a new copy
+                batches = self._iterate(epoch)
+                with OwnRandomness(self._shard.batch_seed(epoch, 0), watched=False):
+                    next(batches, None)
 
     def _restore(self) -> int:
         """Bring the loader as close to the position as it can come without reading, and say where."""
@@ -202,10 +228,21 @@ class Source:
             if self._dealer is not None and self._dealer.dealt > at.read:
                 raise RuntimeError(f"'{self.name}' raised StopIteration while making batch {at.read}.") from stop
             raise
+        if self._dealer is not None or not at.read:
+            self._check_start(self._dealer.order_mark if self._dealer is not None else _checksum(batch))
         at.read += 1
         if isinstance(self._given, Iterator):
             self._taken = at.read
         return batch
+
+    def _check_start(self, mark: int | None) -> None:
+        if self._at.first_mark not in (None, mark):
+            raise ResumeError(
+                f"'{self.name}' begins epoch {self._at.epoch} with other samples than it did before, so going on "
+                "from its position would repeat some and lose others. Restore its data and batch size, and seed it or "
+                f"give it state_dict and load_state_dict. {START_ANEW}"
+            )
+        self._at.first_mark = mark
 
     def _snapshot(self) -> None:
         if self._dealer is not None:
@@ -213,6 +250,13 @@ class Source:
         if is_stateful(self._loader):
             self._at.loader_state = copy.deepcopy(self._loader.state_dict())
             self._at.loader_state_at = self._at.read
+
+
+def _checksum(batch: Any) -> int:
+    # Floats are left out, since preprocessing may round them differently on another machine.
+    values = tree.leaves(batch)
+    whole = [value for value in values.values() if isinstance(value, Tensor) and not value.is_floating_point()]
+    return mix(*fingerprints(whole).values())
 
 
 def size_of(batch: Any) -> tuple[int, int]:

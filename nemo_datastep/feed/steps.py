@@ -13,6 +13,7 @@ from typing import Any
 from nemo_datastep.errors import DataExhausted
 from nemo_datastep.feed.background import Background, NeedsMainThread
 from nemo_datastep.feed.feeds import Feed
+from nemo_datastep.feed.holding import detached
 from nemo_datastep.feed.peers import Peers
 from nemo_datastep.feed.randomness import HostState, OwnRandomness
 from nemo_datastep.feed.staged import Announcement
@@ -140,7 +141,7 @@ class StepQueue:
         step.announcement = self.feed.enter_step() or step.announcement
         try:
             while len(step.batches) < self._microbatches:
-                step.batches.append(self.feed.take())
+                step.batches.append(detached(self.feed.take()))
         except StopIteration:
             pass
         except DataExhausted as dry:

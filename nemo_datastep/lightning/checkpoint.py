@@ -12,6 +12,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from nemo_datastep.errors import ResumeError
@@ -24,6 +25,9 @@ from nemo_datastep.topology import Rank
 FORMAT_VERSION = 1
 KEY = "nemo_datastep"
 _INDEX = "trainer.pt"
+# What pickles of NumPy's numbers and arrays name. Datasets' states often hold some.
+_NUMPY: list[Any] = [np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.int64().__reduce__()[0]]
+_NUMPY += {type(np.dtype(code)) for code in np.typecodes["All"]}
 
 
 def _local(path: Any) -> Path:
@@ -110,7 +114,8 @@ def load(path: Any, weights_only: bool | None) -> tuple[dict[str, Any], Path]:
     index = _local(path) / _INDEX
     if not index.is_file():
         raise FileNotFoundError(f"{path} is no MegatronStrategy checkpoint: that is a directory with {_INDEX} in it.")
-    checkpoint = torch.load(index, map_location="cpu", weights_only=weights_only is not False)
+    with torch.serialization.safe_globals(_NUMPY):
+        checkpoint = torch.load(index, map_location="cpu", weights_only=weights_only is not False)
     if (version := checkpoint[KEY]["version"]) != FORMAT_VERSION:
         raise ResumeError(
             f"{path} has format version {version!r}, and this nemo_datastep reads version {FORMAT_VERSION}. "

@@ -51,6 +51,10 @@ class StepLoader:
         return self.loader.dataset
 
     @property
+    def batch_size(self) -> Any:
+        return self.loader.batch_size
+
+    @property
     def step_number(self) -> int:
         return self.progress.step if self.progress else self._in_epoch
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +39,7 @@ class StepLogs:
     def __init__(self, module: pl.LightningModule, peers: Peers) -> None:
         self._module, self._peers = module, peers
         self._calls: defaultdict[str, list[_Call]] = defaultdict(list)
+        self._logged: set[str] = set()
         self.raw_batch: Any = None  # the microbatch being run, whose rows weigh a call without batch_size
 
     @contextmanager
@@ -46,19 +50,20 @@ class StepLogs:
         finally:
             del vars(self._module)["log"]
 
-    def _record(self, name: str, value: Any, prog_bar: bool = False, **options: Any) -> None:
+    def _record(self, name: str, value: Any, *args: Any, **options: Any) -> None:
         rank = live.current_rank()
+        options |= dict(zip(("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx"), args, strict=False))
         if isinstance(value, Metric):
             if rank.topology.world_size > 1:
                 raise refuse(f"logging the Metric '{name}' in a step", "log its sums with reduce_fx='sum'")
-            type(self._module).log(self._module, name, value, prog_bar, **options)
+            type(self._module).log(self._module, name, value, **options)
         elif rank.tp == 0:
             weight = options.pop("batch_size", None)
             weight = (size_of(self.raw_batch)[0] or 1) if weight is None else weight
             if rank.topology.world_size > 1:
                 value, weight = float(torch.as_tensor(value).detach()), float(weight)
             shared = {k: v for k, v in options.items() if k not in ("sync_dist", "sync_dist_group", "rank_zero_only")}
-            self._calls[name].append(_Call(rank.stage, value, weight, {"prog_bar": prog_bar, **shared}))
+            self._calls[name].append(_Call(rank.stage, value, weight, shared))
 
     def release(self) -> None:
         if not self._peers.largest(len(self._calls))[0]:
@@ -69,7 +74,19 @@ class StepLogs:
             latest = max(call.stage for call in calls)
             calls = [call for call in calls if call.stage == latest]
             value, weight = _reduce(calls)
-            self._module.log(name, value, batch_size=weight, **calls[0].options)
+            self.log(name, value, batch_size=weight, **calls[0].options)
+
+    def log(self, name: str, value: Any, **options: Any) -> None:
+        """Log a value that is the same on all ranks. The first of a name wins, so the user's beats ours."""
+        if name not in self._logged:
+            self._logged.add(name)
+            _quiet_sync_advice(name)
+            self._module.log(name, value, **options)
+
+
+@functools.cache
+def _quiet_sync_advice(name: str) -> None:
+    warnings.filterwarnings("ignore", message=re.escape(f"It is recommended to use `self.log({name!r}"))
 
 
 def _reduce(calls: list[_Call]) -> tuple[Any, Any]:

@@ -15,9 +15,10 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from nemo_datastep.errors import BatchError
-from nemo_datastep.feed.checks import Checks, fingerprints
+from nemo_datastep.feed.checks import fingerprints
 from nemo_datastep.feed.peers import on_every_rank
 from nemo_datastep.feed.randomness import mix, run_seed
+from nemo_datastep.feed.source import size_of
 from nemo_datastep.feed.staged import Announcement
 from nemo_datastep.feed.steps import Step
 from nemo_datastep.lightning.loader import StepLoader
@@ -35,11 +36,9 @@ log = logging.getLogger("nemo_datastep")
 class StepRunner:
     """Runs the module's `training_step` and its siblings once for each microbatch and chunk."""
 
-    def __init__(self, module: pl.LightningModule, parallel: MegatronParallel, checks: Checks) -> None:
+    def __init__(self, module: pl.LightningModule, parallel: MegatronParallel) -> None:
         self._module, self._parallel = module, parallel
         self._peers, self._rank = state.world_peers(), parallel.ranks[0]
-        vocab_size = checks.vocab_size or getattr(parallel.chunks[0], "vocab_size", None)
-        self._checks = dataclasses.replace(checks, vocab_size=vocab_size)
         self._copy_stream = torch.cuda.Stream() if parallel.device.type == "cuda" else None
         self._bar_loss = LateNumber()
         self._step_began = time.perf_counter()
@@ -57,10 +56,10 @@ class StepRunner:
         began, self._step_began = self._step_began, time.perf_counter()
         seconds, waited, loader.queue.waited_seconds = self._step_began - began, loader.queue.waited_seconds, 0.0
         if not trainer.barebones:
-            self._module.log("train_loss", loss, batch_size=1)
-            self._module.log("data_wait_seconds", torch.tensor(waited), batch_size=1)
-            self._module.log("data_wait_share", torch.tensor(min(waited / seconds, 1.0)), batch_size=1)
-            self._module.log("tokens_per_second", count.float() / seconds, batch_size=1)
+            self._logs.log("train_loss", loss, batch_size=1)
+            self._logs.log("data_wait_seconds", torch.tensor(waited), batch_size=1)
+            self._logs.log("data_wait_share", torch.tensor(min(waited / seconds, 1.0)), batch_size=1)
+            self._logs.log("tokens_per_second", count.float() / seconds, batch_size=1)
             if (shown := self._bar_loss.update(loss)) is not None:
                 trainer.progress_bar_metrics["train_loss"] = shown
         return loss
@@ -70,7 +69,7 @@ class StepRunner:
             loss, count = self._parallel.run(prepared, forward)
         # Weighted by its tokens, each step counts in the epoch's mean as much as it should.
         name = "val_loss" if hook == "validation_step" else "test_loss"
-        self._module.log(name, loss, batch_size=count.float(), prog_bar=True)  # type: ignore[arg-type]
+        self._logs.log(name, loss, batch_size=count.float(), prog_bar=True)
         return loss
 
     def predict(self, loader: StepLoader, args: tuple[Any, ...]) -> list[Any]:
@@ -96,7 +95,8 @@ class StepRunner:
         step = loader.due()
         self._check(loader, step)
         prepared = step.prepared or self._prepare(step, loader.step_number, args)
-        method, logs = getattr(self._module, hook), StepLogs(self._module, self._peers)
+        method = getattr(self._module, hook)
+        logs = self._logs = StepLogs(self._module, self._peers)
 
         def forward(_: Any, microbatch: Microbatch) -> Any:
             logs.raw_batch = step.batches[microbatch.index]
@@ -105,6 +105,9 @@ class StepRunner:
         with loader.use(self._prepare_ahead), logs.held_back():
             yield prepared, forward
         logs.release()
+        if (results := self._module.trainer._results) is not None:
+            # For `self.log` in later hooks. Lightning would count one microbatch's rows, and fail on none.
+            results.batch_size = sum(size_of(batch)[0] or 1 for batch in step.batches)
 
     def _prepare(self, step: Step, number: int, args: tuple[Any, ...] = (), stream: Any = None) -> Prepared:
         if step.error is not None:
@@ -121,7 +124,7 @@ class StepRunner:
             step.prepared = self._prepare(step, 0, stream=self._copy_stream)
 
     def _check(self, loader: StepLoader, step: Step) -> None:
-        feed, checks = loader.queue.feed, self._checks
+        feed, checks = loader.queue.feed, self._parallel.checks
         if feed.starts_stage(loader.step_number):
             loader.unchecked_from = loader.steps_used
         since_start = loader.steps_used - loader.unchecked_from

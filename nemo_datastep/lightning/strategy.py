@@ -7,8 +7,8 @@ import logging
 import os
 import signal
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from nemo_datastep.feed.checks import Checks
 from nemo_datastep.feed.dealing import Shard
 from nemo_datastep.feed.feeds import EpochFeed, Feed, StageFeed
-from nemo_datastep.feed.randomness import HostState, run_seed
+from nemo_datastep.feed.randomness import run_seed
 from nemo_datastep.feed.staged import StagedLoader
 from nemo_datastep.feed.steps import StepQueue
 from nemo_datastep.lightning import checkpoint as checkpoints
@@ -30,7 +30,7 @@ from nemo_datastep.lightning.loader import Progress, StepLoader, Ticket
 from nemo_datastep.lightning.precision import MegatronPrecision
 from nemo_datastep.lightning.runner import StepRunner
 from nemo_datastep.megatron import cpu, run, sharded, state
-from nemo_datastep.megatron.chunks import as_list, running_rank
+from nemo_datastep.megatron.chunks import as_list, running_rank, seeded_for_building
 from nemo_datastep.megatron.parallel import MegatronParallel
 from nemo_datastep.topology import Topology
 
@@ -110,8 +110,7 @@ class MegatronStrategy(DDPStrategy):
         # Lightning's own use of torch, which a user can do nothing about, and hears from every rank.
         warnings.filterwarnings("ignore", message=".*LeafSpec.* is deprecated", module=r"lightning\.")
         super().setup_environment()
-        state.create_groups(self.topology, self._timeout or run.TIMEOUT)
-        state.world_peers()
+        self._active.enter_context(run.joined(self.topology, self._timeout or run.TIMEOUT))
         if self.is_global_zero:
             self._introduce()
 
@@ -160,12 +159,8 @@ class MegatronStrategy(DDPStrategy):
     def tensor_init_context(self, empty_init: bool | None = None) -> Any:
         return nullcontext()  # megatron-core places its own parameters
 
-    @contextmanager
-    def model_sharded_context(self) -> Iterator[None]:
-        outer = HostState()  # data that is built later must not differ between stages
-        run.seed_for_building(running_rank())
-        yield
-        outer.restore()
+    def model_sharded_context(self) -> Any:
+        return seeded_for_building()
 
     def setup(self, trainer: pl.Trainer) -> None:
         module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
@@ -180,10 +175,14 @@ class MegatronStrategy(DDPStrategy):
         if self.accelerator is not None:
             self.accelerator.setup(trainer)
         self.model_to_device()
-        parallel = MegatronParallel(model, data_step=options.data_step_of(module), trainable=fitting)
-        self._runner = StepRunner(module, parallel, self.checks)
+        parallel = MegatronParallel(
+            model, data_step=options.data_step_of(module), checks=self.checks, trainable=fitting
+        )
+        self._runner = StepRunner(module, parallel)
         if fitting:
             self._trained_model = module, model
+            if trainer.checkpoint_callbacks:
+                sharded.check_names(self._chunks, state.world_peers())
             self.setup_optimizers(trainer)
             precision.adopt(self.optimizers[0])
 
@@ -218,9 +217,10 @@ class MegatronStrategy(DDPStrategy):
         trainer, before = self._module.trainer, self._train_loader
         if before is None or before.progress is None:
             return self._resumed or Progress(trainer.global_step, trainer.current_epoch)
-        if not before.steps_used:
-            raise options.refuse("several training loaders at once", "read them in turn with RoundRobin([...])")
-        before.queue.close()  # reload_dataloaders_every_n_epochs; only stages go on across it
+        before.queue.close()
+        if not before.steps_used:  # estimated_stepping_batches built it early
+            return before.progress
+        # reload_dataloaders_every_n_epochs; only stages go on across it
         feed = before.progress.feed if isinstance(dataloader, StagedLoader) else None
         return Progress(before.progress.step, trainer.current_epoch, feed=feed)
 
@@ -228,7 +228,9 @@ class MegatronStrategy(DDPStrategy):
         """Hooks and callbacks get the step's raw microbatches on this DP rank, as a list."""
         if not isinstance(batch, Ticket):
             raise options.refuse(
-                "a CombinedLoader", "give evaluation loaders as a list, and use RoundRobin in training"
+                "several training loaders or a CombinedLoader",
+                "read them in turn with RoundRobin([...]). Lightning takes a list of batches for several loaders too, "
+                "so wrap one: DataLoader(batches, batch_size=None)",
             )
         self._due = batch.loader
         return batch.loader.due().batches
@@ -277,7 +279,8 @@ class MegatronStrategy(DDPStrategy):
                 filepath, checkpoint, self._chunks, optimizer, progress, running_rank(), state.world_peers()
             )
 
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = False) -> dict[str, Any]:
+        # Lightning 2.6 always says; 2.4 cannot, and itself loads anything.
         checkpoint, self._shards = checkpoints.load(checkpoint_path, weights_only)
         if self._module.trainer.state.fn == TrainerFn.FITTING:
             self._resumed = checkpoints.resume_progress(checkpoint, running_rank().dp, self.resume_data)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from torch import nn
 
 from nemo_datastep import live
 from nemo_datastep.errors import LayoutError
-from nemo_datastep.feed.randomness import OwnRandomness, mix
+from nemo_datastep.feed.randomness import OwnRandomness, mix, run_seed
 from nemo_datastep.megatron import state
 from nemo_datastep.topology import Rank
 
@@ -33,6 +35,19 @@ def running_rank() -> Rank:
             "or inside `with parallel_run(...)`."
         )
     return rank
+
+
+@contextmanager
+def seeded_for_building() -> Iterator[None]:
+    """Stages get different weights, and replicas of a stage the same ones.
+
+    The host's generators are put back, or each stage would shuffle its data in another order.
+    """
+    seed = mix(run_seed(), "weights", running_rank().pp) >> 1
+    with OwnRandomness(seed, watched=False):
+        model_parallel_cuda_manual_seed(seed)
+        torch.default_generator.manual_seed(seed)  # on the CPU, the line above has reseeded it by TP rank
+        yield
 
 
 def transformer_config(config_class: Any = TransformerConfig, **settings: Any) -> Any:
@@ -68,14 +83,15 @@ class ModelChunks(nn.ModuleList):
 
     def __init__(self, build: Callable[..., nn.Module]) -> None:
         rank, vp_size = running_rank(), state.virtual_size()
-        super().__init__(
-            build(
-                pre_process=rank.is_first and vp == 0,
-                post_process=rank.is_last and vp == vp_size - 1,
-                vp_stage=vp if vp_size > 1 else None,
+        with seeded_for_building():
+            super().__init__(
+                build(
+                    pre_process=rank.is_first and vp == 0,
+                    post_process=rank.is_last and vp == vp_size - 1,
+                    vp_stage=vp if vp_size > 1 else None,
+                )
+                for vp in range(vp_size)
             )
-            for vp in range(vp_size)
-        )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return running_chunk(self)(*args, **kwargs)
@@ -99,11 +115,15 @@ def sharded_state(chunk: Any) -> dict[str, Any]:
 def init_weights(model: nn.Module, seed: int = 0) -> None:
     """Draw every matrix anew from its global name, so that the weights are the same at every layout.
 
-    It uses the config's init methods. Biases and norms keep their values, which are constants.
+    It uses the config's init methods. Biases become 0, and vectors of one value, such as a norm's, stay.
     """
     for chunk in as_list(model):
         config, shards = chunk.config, sharded_state(chunk)
-        trained = {parameter.untyped_storage().data_ptr() for parameter in chunk.parameters() if parameter.ndim > 1}
+        for name, parameter in chunk.named_parameters():
+            if name.endswith("bias"):
+                parameter.zero_()
+        drawn = [p for p in chunk.parameters() if p.ndim > 1 or p.unique().numel() > 1]
+        trained = {parameter.untyped_storage().data_ptr() for parameter in drawn}
         apply_factories(shards)
         for shard in nested_values(shards):
             if not isinstance(shard, ShardedTensor) or shard.data.untyped_storage().data_ptr() not in trained:

@@ -29,9 +29,9 @@ def token_loss(output: Any, batch: Any) -> tuple[Tensor, Tensor]:
     if not isinstance(output, Tensor) or output.ndim == 0:
         found = "a mean, which cannot be combined across ranks" if isinstance(output, Tensor) else repr(type(output))
         raise BatchError(f"The last stage gave {found}. {_HOW}")
-    values = {tree.name_of(path): value for path, value in tree.leaves(batch).items()}
-    weights, labels = values.get("loss_mask"), values.get("labels")
-    if weights is None and labels is not None and "input_ids" in values and output.ndim > 1:
+    values = tree.leaves(batch)
+    weights, labels = _outermost(values, "loss_mask"), _outermost(values, "labels")
+    if weights is None and labels is not None and "input_ids" in map(tree.name_of, values) and output.ndim > 1:
         raise BatchError(
             "In a Hugging Face batch the tokens that count depend on whether the model shifts the labels. "
             "Return (sum, count): masked_sum(losses, labels != -100), with the labels that the model used."
@@ -46,3 +46,12 @@ def token_loss(output: Any, batch: Any) -> tuple[Tensor, Tensor]:
             raise BatchError(f"The last stage gave {list(output.shape)}, which looks like logits. {_HOW}")
         weights = torch.ones_like(output)
     return masked_sum(output, weights)
+
+
+def _outermost(values: tree.Leaves, name: str) -> Any:
+    first, second, *_ = [*sorted((path for path in values if tree.name_of(path) == name), key=len), None, None]
+    if first is not None and second is not None and len(first) == len(second):
+        raise BatchError(
+            f"Both '{tree.dotted(first)}' and '{tree.dotted(second)}' could weigh the loss. Return (sum, count)."
+        )
+    return None if first is None else values[first]

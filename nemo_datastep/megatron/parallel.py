@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,13 +17,16 @@ from torch import Tensor, nn
 
 from nemo_datastep import live
 from nemo_datastep.errors import BatchError, LayoutError
+from nemo_datastep.feed.checks import Checks
+from nemo_datastep.feed.holding import detached
 from nemo_datastep.feed.peers import on_every_rank
+from nemo_datastep.feed.randomness import OwnRandomness, mix, run_seed
 from nemo_datastep.megatron import state
 from nemo_datastep.megatron.chunks import as_list, running_rank
 from nemo_datastep.megatron.gpt import gpt_forward_step
 from nemo_datastep.megatron.loss import token_loss
 from nemo_datastep.megatron.microbatches import DataStepFn, Microbatch, Prepared, prepare
-from nemo_datastep.step.data_step import default_data_step
+from nemo_datastep.step.data_step import default_data_step, unwrap
 
 Data = Iterator[Any] | Sequence[Iterator[Any]]
 Forward = Callable[[nn.Module, Microbatch], Any]
@@ -34,6 +38,7 @@ class MegatronParallel(nn.Module):
     data_step(dataloader_iter): this rank's share of the next batch.
     forward_step(chunk, batch): activations; on the last stage, whatever `loss` takes.
     loss(output, batch): (sum, count). The step's loss is the sum of sums over the sum of counts.
+    checks: what is checked in the batches of the first calls.
 
     It sets what it relies on in the chunks' config: per-token loss, and stages that tell each other
     their shapes. `trainable=False` spares the gradient buffers. `ddp` holds the chunks as
@@ -47,6 +52,7 @@ class MegatronParallel(nn.Module):
         data_step: DataStepFn = default_data_step,
         forward_step: Callable[[Any, Any], Any] = gpt_forward_step,
         loss: Callable[[Any, Any], tuple[Tensor, Tensor]] = token_loss,
+        checks: Checks | None = None,
         ddp_config: Any = None,
         trainable: bool = True,
     ) -> None:
@@ -62,6 +68,13 @@ class MegatronParallel(nn.Module):
             stage.to(self.device, torch.bfloat16 if stage.config.bf16 else None)
         self.ranks = [dataclasses.replace(state.rank_of(c), device=str(self.device)) for c in self.chunks]
         self._peers, self._stages = state.world_peers(), stages
+        checks = checks or Checks()
+        vocab_size = checks.vocab_size or getattr(self.chunks[0], "vocab_size", None)
+        self.checks, self._calls = dataclasses.replace(checks, vocab_size=vocab_size), 0
+        # On the CPU, dropout draws from the generator that shuffles the data, and each stage by another amount.
+        rank = self.ranks[0]
+        own = OwnRandomness(mix(run_seed(), "dropout", rank.pp, rank.cp, rank.dp), watched=False)
+        self._randomness = nullcontext() if on_gpu else own
         self.ddp = [_replicate(stage, ddp_config) for stage in stages] if trainable else []
 
     def forward(self, data: Data, microbatches: int = 1) -> Tensor:
@@ -70,7 +83,9 @@ class MegatronParallel(nn.Module):
         Returns the mean loss over all ranks' valid tokens, on every rank. Unless gradients are off, its
         gradient replaces each parameter's `.grad`. Raises `StopIteration` once no rank has a batch left.
         """
-        loss, _ = self.run(self._fetch(data, microbatches), self._call_forward_step)
+        prepared = self._fetch(data, microbatches)
+        with self._randomness:
+            loss, _ = self.run(prepared, self._call_forward_step)
         if torch.is_grad_enabled() and not self.ddp[0].ddp_config.use_distributed_optimizer:
             for parameter in self.parameters():
                 if parameter.requires_grad:
@@ -79,7 +94,9 @@ class MegatronParallel(nn.Module):
 
     def predict(self, data: Data, microbatches: int = 1) -> list[Any]:
         """What `forward_step` returns for each microbatch on the last stage; an empty list elsewhere."""
-        return self.collect(self._fetch(data, microbatches), self._call_forward_step)
+        prepared = self._fetch(data, microbatches)
+        with self._randomness:
+            return self.collect(prepared, self._call_forward_step)
 
     def run(self, prepared: Prepared, forward: Forward) -> tuple[Tensor, Tensor]:
         """The mean loss and the count behind it, leaving the mean's gradient in each `main_grad`."""
@@ -128,11 +145,19 @@ class MegatronParallel(nn.Module):
             raise TypeError("Pass an iterator, model(iter(loader), microbatches=4), or a list with one for each chunk.")
         if microbatches < 1:
             raise ValueError(f"microbatches must be 1 or more, not {microbatches}.")
+        error = None
         try:
-            items = [list(itertools.islice(iterator, microbatches)) for iterator in iterators]
+            items = [[detached(item) for item in itertools.islice(iterator, microbatches)] for iterator in iterators]
             if len(set(map(len, items))) > 1:
                 raise BatchError("The chunks' iterators ended at different points. Each must yield every microbatch.")
-        except Exception as error:
+        except Exception as raised:
+            error = raised
+        self._calls += 1
+        if self.checks.every_step or self._calls <= self.checks.steps:
+            self._peers.agree(error)
+            batches = [unwrap(item) for item in items[0]]
+            self.checks.check_step(batches, {}, f"Step {self._calls - 1}", self.ranks[0], self._peers)
+        if error is not None:
             return Prepared(error=error)
         return prepare(self.data_step, items * (len(self.chunks) // len(items)), self.ranks)
 

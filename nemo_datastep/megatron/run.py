@@ -12,8 +12,9 @@ import torch.distributed as dist
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
 from nemo_datastep.errors import LayoutError
-from nemo_datastep.feed.randomness import mix, run_seed
+from nemo_datastep.feed.randomness import agreed_seed, mix, own_seed, run_seed
 from nemo_datastep.megatron import cpu, state
+from nemo_datastep.megatron.chunks import running_rank, seeded_for_building
 from nemo_datastep.topology import Rank, Topology
 
 TIMEOUT = timedelta(minutes=30)
@@ -32,11 +33,12 @@ def fit_topology(world_size: int, tp: int, pp: int, cp: int, dp: int | None, vp:
     return Topology(tp, pp, cp, world_size // (tp * pp * cp), vp)
 
 
-def seed_for_building(rank: Rank) -> None:
-    """Stages get different weights, and replicas of a stage the same ones."""
-    seed = mix(run_seed(), "weights", rank.pp) >> 1
-    model_parallel_cuda_manual_seed(seed)
-    torch.default_generator.manual_seed(seed)
+@contextmanager
+def joined(topology: Topology, timeout: timedelta) -> Iterator[None]:
+    """Make megatron-core's groups, and take rank 0's seed as the run's."""
+    state.create_groups(topology, timeout)
+    with agreed_seed(state.world_peers(timeout).gather(own_seed())[0]):
+        yield
 
 
 def seed_for_step(rank: Rank, step: int) -> None:
@@ -64,8 +66,8 @@ def parallel_run(
             alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if world_size == 1 else {}
             dist.init_process_group("nccl" if cuda else "gloo", timeout=TIMEOUT, **alone)  # type: ignore[arg-type]
             stack.callback(dist.destroy_process_group)
-        state.create_groups(topology, TIMEOUT)
+        stack.enter_context(joined(topology, TIMEOUT))
         stack.callback(state.destroy_groups)
-        rank = state.process_rank() or Rank()
-        seed_for_building(rank)
-        yield rank
+        with seeded_for_building():
+            pass  # the GPU's generators keep their seeds, for a model that is built without ModelChunks
+        yield running_rank()

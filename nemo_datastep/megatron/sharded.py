@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 from megatron.core.dist_checkpointing.optimizer import get_param_id_to_sharded_param_map, make_sharded_optimizer_tensor
 from torch import Tensor
 
-from nemo_datastep.errors import ResumeError
+from nemo_datastep.errors import LayoutError, ResumeError
+from nemo_datastep.feed.peers import Peers, on_every_rank
 from nemo_datastep.megatron import compat
 from nemo_datastep.megatron.chunks import sharded_state
 
 _MASTER = "fp32_param"
+
+
+def check_names(chunks: list[Any], peers: Peers) -> None:
+    """Refuse at the start what megatron-core would refuse at the first save: one name for two parameters."""
+    parts = [
+        (shard.key, *map(int, shard.global_offset))
+        for shard in nested_values(_model_shards(chunks))
+        if isinstance(shard, ShardedTensor) and is_main_replica(shard.replica_id)
+    ]
+    counts = Counter(part for own in peers.gather(parts) for part in own)
+    if clashes := [name for (name, *_), count in counts.items() if count > 1]:
+        message = f"Several pipeline stages have a parameter '{clashes[0]}'. A checkpoint needs a name for each."
+        raise on_every_rank(LayoutError(message))
 
 
 def save(directory: Path, chunks: list[Any], optimizer: torch.optim.Optimizer | None) -> dict[str, Any] | None:

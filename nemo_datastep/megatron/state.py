@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,7 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch.distributed as dist
-from megatron.core import parallel_state
+from megatron import core
 from megatron.core.utils import get_attr_wrapped_model
 
 from nemo_datastep.errors import LayoutError
@@ -20,25 +21,36 @@ from nemo_datastep.feed.peers import Peers
 from nemo_datastep.megatron import compat
 from nemo_datastep.topology import Rank, Topology
 
+# The real module, even if this one is first imported while a test has patched it.
+parallel_state = importlib.import_module("megatron.core.parallel_state")
+_peers: dict[Any, Peers] = {}
+
 
 def process_rank() -> Rank | None:
     """This process's rank as far as the groups tell it, or `None` before they exist.
 
     They know no model, so virtual chunks share their process's keys and the shapes count as fixed.
     """
-    if not parallel_state.model_parallel_is_initialized():
-        return None
-    tp, pp = (
-        parallel_state.get_tensor_model_parallel_world_size(),
-        parallel_state.get_pipeline_model_parallel_world_size(),
-    )
-    cp, dp = parallel_state.get_context_parallel_world_size() or 1, parallel_state.get_data_parallel_world_size() or 1
-    return _rank(
-        (tp, parallel_state.get_tensor_model_parallel_rank() if tp > 1 else 0),
-        (pp, parallel_state.get_pipeline_model_parallel_rank() if pp > 1 else 0),
-        (cp, parallel_state.get_context_parallel_rank() if cp > 1 else 0),
-        (dp, parallel_state.get_data_parallel_rank() if dp > 1 else 0),
-    )
+    live = core.parallel_state  # looked up in every call, since users' tests patch the module or its getters
+    tp = _axis(live.get_tensor_model_parallel_world_size, live.get_tensor_model_parallel_rank)
+    pp = _axis(live.get_pipeline_model_parallel_world_size, live.get_pipeline_model_parallel_rank)
+    cp = _axis(live.get_context_parallel_world_size, live.get_context_parallel_rank)
+    dp = _axis(live.get_data_parallel_world_size, live.get_data_parallel_rank)
+    rank = _rank(tp, pp, cp, dp)
+    return rank if tp[0] * pp[0] * cp[0] * dp[0] > 1 or live.model_parallel_is_initialized() else None
+
+
+def _axis(get_size: Callable[[], Any], get_rank: Callable[[], Any]) -> tuple[int, int]:
+    try:
+        size = get_size()
+    except AssertionError:  # before the groups exist, some getters assert and the others answer 0
+        return 1, 0
+    if type(size) is not int:
+        raise LayoutError(
+            f"megatron-core's parallel_state gave {size!r} as a size. To test a step as some rank, pass "
+            "rank=Topology(...).rank(...), or use nemo_datastep.testing.as_rank in place of the mock."
+        )
+    return (size, get_rank()) if size > 1 else (1, 0)
 
 
 @functools.lru_cache(maxsize=64)
@@ -104,15 +116,16 @@ def destroy_groups() -> None:
     parallel_state.destroy_model_parallel()
 
 
-def world_peers() -> Peers:
-    return _peers(dist.group.WORLD)
-
-
-@functools.lru_cache(maxsize=1)
-def _peers(world: Any) -> Peers:
-    if dist.get_backend() == "fake":  # a capture, in which this is the only process
-        return Peers()
-    return Peers(world if dist.get_backend() == "gloo" else dist.new_group(backend="gloo"))
+def world_peers(timeout: timedelta | None = None) -> Peers:
+    """All ranks, over gloo. The first call in a world may make that group, so every rank must make it."""
+    world, backend = dist.group.WORLD, dist.get_backend()
+    if world not in _peers:
+        _peers.clear()
+        if backend == "fake":  # a capture, in which this is the only process
+            _peers[world] = Peers()
+        else:
+            _peers[world] = Peers(world if backend == "gloo" else dist.new_group(backend="gloo", timeout=timeout))
+    return _peers[world]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Number
@@ -71,12 +72,10 @@ class Entry:
 
 def field_for(path: Path, fields: Mapping[str, Field]) -> Field:
     name = name_of(path)
-    if known := fields.get(dotted(path)) or fields.get(name) or CONVENTIONS.get(name):
-        return known
-    for outer in reversed(path[:-1]):
-        if outer in fields or outer in names.MEDIA:
-            return fields.get(outer) or CONVENTIONS[outer]
-    return UNKNOWN
+    for key in (dotted(path), name, *reversed(path[:-1])):
+        if key in fields:
+            return fields[key]
+    return CONVENTIONS.get(name) or next((CONVENTIONS[outer] for outer in path if outer in names.MEDIA), UNKNOWN)
 
 
 def fix(path: Path, arguments: str) -> str:
@@ -120,6 +119,11 @@ def find_sequence_dims(entries: list[Entry], model: Entry) -> None:
             if entry.shape[entry.dim] != lead[-1] or wrong_rows:
                 raise _length_mismatch(entry, model)
     _check_weights(entries, model)
+    # default_collate turns each sample's list of S numbers into S tensors of B.
+    columns = [e.path for e in entries if e.field is UNKNOWN and e.name and e.shape == lead[:-1]]
+    for parent, count in Counter(path[:-1] for path in columns if isinstance(path[-1], int)).items():
+        if count == lead[-1]:
+            raise _not_a_tensor(parent)
 
 
 def _declared_dim(entry: Entry) -> int:

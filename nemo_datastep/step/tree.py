@@ -37,26 +37,26 @@ def name_of(path: Path) -> str:
     return ""
 
 
-def leaves(batch: Any) -> Leaves:
-    """Every value that is not a container, with numeric NumPy arrays as tensors."""
+def leaves(batch: Any, as_tensors: bool = True) -> Leaves:
+    """Every value that is not a container, with numeric NumPy arrays `as_tensors`."""
     found: Leaves = {}
     if (items := _items(batch)) is None:
-        return {(): leaves({"": batch})[("",)]}
-    _collect(items, (), found)
+        return {(): leaves({"": batch}, as_tensors)[("",)]}
+    _collect(items, (), found, as_tensors)
     return found
 
 
-def _collect(items: Iterable[tuple[Any, Any]], parent: Path, found: Leaves) -> None:
+def _collect(items: Iterable[tuple[Any, Any]], parent: Path, found: Leaves, as_tensors: bool) -> None:
     if len(parent) > _MAX_DEPTH:
         raise BatchError(f"'{dotted(parent[:1])}' contains itself. A batch must be a tree: drop the cycle.")
     for key, value in items:
         path = parent + (key,)  # noqa: RUF005 (twice as quick as unpacking)
         if type(value) is Tensor:
             found[path] = value
-        elif isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        elif as_tensors and isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             found[path] = _from_numpy(value)
         elif (children := _items(value)) is not None:
-            _collect(children, path, found)
+            _collect(children, path, found, as_tensors)
         else:
             found[path] = value
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -89,9 +89,7 @@ class Audit:
 
     def _audit(self, item: Any, whole: Run) -> None:
         entries = trace.entries_of(whole.values, self._fields)
-        for entry in trace.entries_of(tree.leaves(unwrap(item)), self._fields):
-            if entry.field is names.UNKNOWN and whole.values.get(entry.path, 0) is None:
-                self._report("missing", entry.path, "is set to None on every rank.")
+        self._check_dropped(trace.entries_of(tree.leaves(unwrap(item)), self._fields), entries, whole)
         variants = [(item, whole)]
         try:
             self.documents = (documents_of(whole.batch) or (None,))[0]
@@ -114,6 +112,26 @@ class Audit:
         if len(self.tensors) == self._topology.stages * self._topology.cp:
             self._check_routing(entries)
             self._check_label_shift(whole.values)
+            if self._topology.tp > 1:
+                self._check_tp_peers(item)
+
+    def _check_dropped(self, given: list[Entry], returned: list[Entry], whole: Run) -> None:
+        if given and not returned:
+            kind = type(whole.batch).__name__
+            self._report("missing", "", f"The step returns a {kind} in which no tensor is found. Return a dict.")
+        kept = {entry.path for entry in returned}
+        renames = not kept <= {entry.path for entry in given}  # then an absent key may live on under another name
+        for entry in given:
+            matters = entry.field is names.UNKNOWN or entry.name in names.TOKENS + names.TARGETS + names.BOUNDARIES
+            if matters and entry.path not in kept and (not renames or whole.values.get(entry.path, 0) is None):
+                self._report("missing", entry.path, "is dropped on every rank.")
+
+    def _check_tp_peers(self, item: Any) -> None:
+        for rank, entries in self.tensors.items():
+            if not rank.cp and (run := self._run(item, peer := replace(rank, tp=1))):
+                for entry in entries:
+                    if run.values.get(entry.path) is None:
+                        self._report("missing", entry.path, f"is needed on rank {peer}, which does not get it.")
 
     def _check_routing(self, entries: list[Entry]) -> None:
         has = {rank: {entry.path for entry in own} for rank, own in self.tensors.items()}

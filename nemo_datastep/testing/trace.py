@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, ValuesView
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,6 +42,8 @@ def run_as(step: Step, item: Any, rank: Rank) -> Run:
     before = snapshot(unwrap(given))
     with testing.as_rank(rank), OwnRandomness(0, watched=False):
         result = step(iter([given]))
+    if isinstance(result, ValuesView):  # as Megatron-LM's get_batch returns it
+        result = tuple(result)
     return Run(result, tree.leaves(result), first_difference(tree.leaves(unwrap(given)), before))
 
 
@@ -100,12 +102,14 @@ def probe(item: Any, fields: Mapping[str, Field]) -> Any:
     entries = entries_of(values, fields)
     for anchor in anchors_of(entries).values():
         for entry in filter(anchor.is_per_token, entries):
-            if entry is anchor.entry or (entry.name not in names.POSITIONS + names.MASKS and entry.dtype != torch.bool):
+            if entry is anchor.entry or entry.name not in names.POSITIONS + names.MASKS:
                 dim = anchor.dim if entry is anchor.entry else min(anchor.dim, 1)
                 shape = [1] * len(entry.shape)
                 shape[0], shape[dim] = anchor.rows, anchor.length
                 dtype = torch.float64 if entry.dtype.is_floating_point else torch.int64
                 numbers = torch.arange(1, 1 + anchor.rows * anchor.length, dtype=dtype)
+                if entry.dtype == torch.bool:  # a pattern with no period, so that every wrong cut shows
+                    numbers = (numbers * 0.618034 % 1) < 0.5
                 values[entry.path] = numbers.view(shape).expand(entry.shape).contiguous()
     numbered = tree.rebuild(raw, values)
     return numbered if raw is item else (numbered, *item[1:])

@@ -85,7 +85,9 @@ class _Watch:
             if self._request.loader is not None:
                 self._finish("has just one training loader, so there is none to pick.")
             batches = take(_microbatches(strategy, trainer), self._request.batches, self._finish)
-            step = data_step_of(trainer.lightning_module)
+            module = trainer.lightning_module
+            set_too_late = "data_step" in inspect.unwrap(module.configure_model).__code__.co_names
+            step = _unknown_step if set_too_late else data_step_of(module)
             self._finish(
                 Found(batches, "MegatronStrategy", strategy.topology, step, strategy.checks, in_lightning=True)
             )
@@ -94,6 +96,10 @@ class _Watch:
         vars(trainer).update(dict.fromkeys(("validate", "test", "predict"), lambda *_, **__: [{}]))
         call: Any = importlib.import_module(f"{self._pl.__name__}.trainer.call")
         call._call_configure_model = lambda _: None
+
+
+def _unknown_step(_: Any) -> NoReturn:
+    raise LookupError("configure_model, which is not run here, sets the data step. Name it with --step module:name.")
 
 
 def _microbatches(strategy: Any, trainer: Any) -> Iterator[Any]:

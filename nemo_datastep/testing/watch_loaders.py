@@ -1,20 +1,25 @@
 """Find the training batches of a plain loop, Accelerate or the transformers Trainer.
 
-Every pass over a loader is noted. The one in progress when a model first runs with gradients is the
-training one, so a peek at a batch, a pass for statistics or a first validation is not taken for it.
+Every pass over a loader is noted. The training one is being looped over when a model in training mode first
+runs with gradients, or else was read last before the first backward. So a peek at a batch, a pass for
+statistics or a first validation is not taken for it.
 """
 
 from __future__ import annotations
 
 import copy
+import dis
 import functools
+import inspect
 import itertools
 import os
+import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -57,12 +62,25 @@ def take(batches: Iterator[Any], count: int, finish: Finish) -> list[Any]:
         finish(f"has a loader that failed with {type(error).__name__}.")
 
 
+def _called_in_a_loop() -> bool:
+    """Whether the code that is reading a batch can come back for another, which a peek cannot."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code, here = frame.f_code, frame.f_lasti
+        if code.co_flags & inspect.CO_GENERATOR or Path(code.co_filename).parent == Path(__file__).parent:
+            continue  # a progress bar's loop, or our own
+        jumps = (one for one in dis.get_instructions(code) if one.opcode in dis.hasjrel + dis.hasjabs)
+        if any(jump.argval <= here <= jump.offset for jump in jumps):
+            return True
+    return False
+
+
 @dataclass(eq=False)
 class _Pass:
     name: str
     iterator: Callable[[], Any]
     batches: list[Any] = field(default_factory=list)
     ended: bool = False
+    in_a_loop: bool = False
 
 
 class _Watched:
@@ -87,6 +105,7 @@ class LoaderWatch:
     def __init__(self, request: Request, finish: Finish) -> None:
         self._request, self._finish = request, finish
         self._passes: list[_Pass] = []
+        self._last_read: _Pass | None = None
         self._depth, self._stopped, self._pid = 0, False, os.getpid()
         for module, classes in _LOADERS.items():
             for name in classes:
@@ -105,6 +124,7 @@ class LoaderWatch:
         except StopIteration:
             record.ended = True
             raise
+        record.in_a_loop, self._last_read = record.in_a_loop or _called_in_a_loop(), record
         if len(record.batches) < self._request.batches:
             record.batches.append(copy.deepcopy(batch))
         if self._active and self._passes.index(record) == self._request.loader:
@@ -142,9 +162,10 @@ class LoaderWatch:
         return watched
 
     def _before_forward(self, module: torch.nn.Module, _: Any) -> None:
-        if self._active and torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
+        trains = module.training and torch.is_grad_enabled()
+        if self._active and trains and any(p.requires_grad for p in module.parameters()):
             # A model may also be tried on made-up input, or on a batch that was only peeked at.
-            reading = [one for one in self._passes if one.batches and one.iterator() is not None and not one.ended]
+            reading = [one for one in self._passes if one.in_a_loop and one.iterator() is not None and not one.ended]
             if len(reading) == 1 and self._request.loader is None:
                 self._deliver(reading[0])
             if len(reading) > 1 and self._request.loader is None:
@@ -153,9 +174,8 @@ class LoaderWatch:
     def _backward(self, original: Any, _: Any, args: Any, kwargs: Any) -> Any:
         if not self._active:
             return original(*args, **kwargs)
-        read = [one for one in self._passes if one.batches]
-        if read and self._request.loader is None:
-            self._deliver(read[-1])
+        if self._last_read is not None and self._request.loader is None:
+            self._deliver(self._last_read)
         self._finish(f"began to train before it read the loader to capture. {self._choices()}")
 
     def _deliver(self, record: _Pass) -> NoReturn:

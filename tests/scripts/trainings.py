@@ -40,7 +40,15 @@ def plain(prepare=lambda *parts: parts):
     model = Model()
     train = DataLoader(rows(), batch_size=2, shuffle=True, collate_fn=noisy)
     model, optimizer, train = prepare(model, torch.optim.SGD(model.parameters()), train)
-    print("a peek:", next(iter(train)))
+    peek = iter(train)
+    model(**next(peek))
+    for batch in train:
+        model(**batch)
+        break
+    model.eval()
+    for batch in DataLoader(rows(2, 40)):
+        model(**batch)
+    model.train()
     with torch.no_grad():
         for batch in DataLoader(rows(2, 40)):
             model(**batch)
