@@ -1,6 +1,7 @@
 # Each target builds the virtual environment that it needs, once.
 PYTHON ?= python3
 PYTEST_ARGS ?= -q
+SIDE_BY_SIDE = --numprocesses 2 --dist loadfile
 PIP = -m pip install --quiet --disable-pip-version-check
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
@@ -10,7 +11,7 @@ example: .venv/ready
 	.venv/bin/python examples/train_gpt.py --pp 2 --cp 2
 
 test: .venv/ready
-	.venv/bin/python -m pytest $(PYTEST_ARGS)
+	.venv/bin/python -m pytest $(SIDE_BY_SIDE) $(PYTEST_ARGS)
 
 # Fails without a GPU, where the tests would all skip and look like a pass.
 test-gpu: .venv/ready
@@ -21,7 +22,7 @@ test-nemo: .venv-nemo/ready
 	.venv-nemo/bin/python -m pytest tests/with_nemo $(PYTEST_ARGS)
 
 test-latest: .venv-latest/ready
-	.venv-latest/bin/python -m pytest $(PYTEST_ARGS)
+	.venv-latest/bin/python -m pytest $(SIDE_BY_SIDE) $(PYTEST_ARGS)
 
 test-packaging: .venv/ready
 	.venv/bin/python -m pytest tests/installs $(PYTEST_ARGS)

@@ -404,11 +404,11 @@ def test_a_shuffle_that_builds_on_earlier_epochs_resumes_exactly(shuffle, as_sam
     [
         lambda seed: numbers(0, 6, sampler=InPlace(random.Random(seed).shuffle), batch_size=2),
         lambda seed: InPlace(random.Random(seed).shuffle),
-        lambda size: iter(numbers(0, 6, batch_size=size)),
+        lambda size: (batch for batch in numbers(0, 6, batch_size=size)),
     ],
 )
 def test_a_position_in_other_data_is_refused(changed):
-    first, second = staged(("a", 0, changed(1))), staged(("a", 0, changed(2)))
+    first, second = staged(("a", 0, changed(1))), staged(("a", 0, changed(3)))
     next(iter(first))
     second.load_state_dict(first.state_dict())
     with pytest.raises(ResumeError, match="begins epoch 0 with other samples"):

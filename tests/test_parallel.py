@@ -16,6 +16,7 @@ from torch.utils.data import default_collate
 
 from nemo_datastep import (
     BatchError,
+    Checks,
     DataStep,
     LayoutError,
     MegatronParallel,
@@ -261,7 +262,7 @@ def failures():
         yield
 
     with parallel_run(pp=2, cp=2, cuda=False) as rank:
-        model, odd_one = MegatronParallel(tiny_gpt()), rank.pp == rank.cp == 1
+        model, odd_one = MegatronParallel(tiny_gpt(), checks=Checks(steps=0)), rank.pp == rank.cp == 1
         with pytest.raises(BatchError, match="'position_ids'"):
             model(iter([microbatch(0) | ({"position_ids": torch.zeros(1, 3)} if odd_one else {})]))
         with pytest.raises(ValueError if odd_one else RuntimeError, match="disk on fire"):

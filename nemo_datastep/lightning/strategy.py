@@ -107,6 +107,8 @@ class MegatronStrategy(DDPStrategy):
         if module.trainer.state.fn == TrainerFn.FITTING:
             self._train_loader = None
         self._active.enter_context(self._on_this_device())
+        if self.root_device.type == "cpu":  # steps reseed this generator by stage, which must not outlast the run
+            self._active.enter_context(torch.random.fork_rng(devices=[]))
         # Lightning's own use of torch, which a user can do nothing about, and hears from every rank.
         warnings.filterwarnings("ignore", message=".*LeafSpec.* is deprecated", module=r"lightning\.")
         super().setup_environment()
