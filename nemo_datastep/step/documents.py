@@ -70,8 +70,9 @@ def from_boundaries(values: Leaves, rows: int, length: int) -> Documents:
     _check_summaries(values, keys, real)
     if tails is not None:
         slots, real = np.hstack([slots, tails]), np.hstack([real, tails])
-    used = slots > 0
-    return Documents(slots[used], real[used], tails is not None)
+    if np.count_nonzero(slots) < slots.size:
+        slots, real = slots[slots > 0], real[slots > 0]
+    return Documents(slots.ravel(), real.ravel(), tails is not None)
 
 
 def _row_lengths(path: Path, tensor: Tensor) -> np.ndarray:
@@ -87,8 +88,9 @@ def _row_lengths(path: Path, tensor: Tensor) -> np.ndarray:
     # On arrays this small, count_nonzero costs a quarter of any().
     if np.count_nonzero(bounds[:, 0]):
         raise BatchError(f"'{dotted(path)}' must start at 0, not {bounds[bounds[:, 0] != 0][0, 0]}.")
-    if np.count_nonzero(negative := bounds[:, :0:-1] == -1):
-        lengths[np.logical_and.accumulate(negative, axis=1)[:, ::-1]] = 0
+    if not np.count_nonzero(lengths < 0):
+        return lengths
+    lengths[np.logical_and.accumulate(bounds[:, :0:-1] == -1, axis=1)[:, ::-1]] = 0
     if np.count_nonzero(lengths < 0):
         row, at = np.argwhere(lengths < 0)[0]
         raise BatchError(

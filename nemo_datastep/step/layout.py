@@ -41,13 +41,13 @@ class Layout:
     merged_rows: int = 1
 
     def __post_init__(self) -> None:
-        self.is_padded = bool(np.count_nonzero(self.padded != self.lengths))
+        self.is_padded = self.padded is not self.lengths and not np.array_equal(self.padded, self.lengths)
 
     @classmethod
     def of(cls, lengths: np.ndarray, topology: Topology, split: str, *, packed: bool = False, rows: int = 1) -> Layout:
         multiple = length_multiple(topology, split)
         if split == "zigzag":
-            padded = lengths + -lengths % multiple
+            padded = lengths + -lengths % multiple if np.count_nonzero(lengths % multiple) else lengths
         else:  # a contiguous cut ignores documents, so only the whole must divide
             padded = lengths.copy()
             padded[-1] += -lengths.sum() % multiple
@@ -62,17 +62,17 @@ class Layout:
         if self.split == "contiguous":
             lengths, padded = lengths.sum(keepdims=True), padded.sum(keepdims=True)
         count, mine = owned_chunks(self.split, self.cp_size, cp_rank)
-        chunks = np.arange(mine.start, mine.stop, mine.step)
+        chunk_ends = np.arange(mine.start + 1, mine.stop + 1, mine.step)
         chunk_lengths = padded // count
         ends = lengths.cumsum()
-        run_starts = ((ends - lengths)[:, None] + chunk_lengths[:, None] * chunks).ravel()
-        run_lengths = chunk_lengths.repeat(len(chunks))
-        run_ends = run_lengths.cumsum()
-        index = (run_starts - run_ends + run_lengths).repeat(run_lengths)
+        run_lengths = chunk_lengths.repeat(len(chunk_ends))
+        run_ends = ((ends - lengths)[:, None] + chunk_lengths[:, None] * chunk_ends).ravel()
+        # Each slot's token lies as far from it as the end of its run does from the run's last slot.
+        index = (run_ends - run_lengths.cumsum()).repeat(run_lengths)
         index += np.arange(len(index))
         if not self.is_padded:
             return index, None
-        source = np.minimum(index, (ends - 1).repeat(chunk_lengths * len(chunks)))
+        source = np.minimum(index, (ends - 1).repeat(chunk_lengths * len(chunk_ends)))
         return source, index - source
 
     def input_order(self) -> np.ndarray:
