@@ -68,9 +68,12 @@ def _called_in_a_loop() -> bool:
         code, here = frame.f_code, frame.f_lasti
         if code.co_flags & inspect.CO_GENERATOR or Path(code.co_filename).parent == Path(__file__).parent:
             continue  # a progress bar's loop, or our own
-        jumps = (one for one in dis.get_instructions(code) if one.opcode in dis.hasjrel + dis.hasjabs)
-        if any(jump.argval <= here <= jump.offset for jump in jumps):
-            return True
+        steps = list(dis.get_instructions(code))
+        for number, step in enumerate(steps):
+            jumps_back = step.opcode in dis.hasjrel + dis.hasjabs and step.argval <= here <= step.offset
+            # From Python 3.12 on, handlers lie at a function's end, and jump back without looping.
+            if jumps_back and not any(one.opname == "POP_EXCEPT" for one in steps[number - 3 : number]):
+                return True
     return False
 
 

@@ -40,6 +40,9 @@ def plain(prepare=lambda *parts: parts):
     model = Model()
     train = DataLoader(rows(), batch_size=2, shuffle=True, collate_fn=noisy)
     model, optimizer, train = prepare(model, torch.optim.SGD(model.parameters()), train)
+    with torch.no_grad():
+        for batch in DataLoader(rows(2, 40)):
+            model(**batch)
     peek = iter(train)
     model(**next(peek))
     for batch in train:
@@ -49,9 +52,6 @@ def plain(prepare=lambda *parts: parts):
     for batch in DataLoader(rows(2, 40)):
         model(**batch)
     model.train()
-    with torch.no_grad():
-        for batch in DataLoader(rows(2, 40)):
-            model(**batch)
     for batch in train:
         model(**batch)["loss"].backward()
         note(batch["input_ids"])
