@@ -72,7 +72,7 @@ def _called_in_a_loop() -> bool:
         for number, step in enumerate(steps):
             jumps_back = step.opcode in dis.hasjrel + dis.hasjabs and step.argval <= here <= step.offset
             # From Python 3.12 on, handlers lie at a function's end, and jump back without looping.
-            if jumps_back and not any(one.opname == "POP_EXCEPT" for one in steps[number - 3 : number]):
+            if jumps_back and not any(one.opname == "POP_EXCEPT" for one in steps[number - 4 : number]):
                 return True
     return False
 
