@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import secrets
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import tempfile
 import time
 import traceback
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -57,11 +59,17 @@ def _kill_tree(pid):
             continue
 
 
+def _free_port():
+    """Below the ports that the kernel hands out, or another test's gloo could take it before rank 0 does."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", 20000 + secrets.randbelow(12000)))
+            return probe.getsockname()[1]
+
+
 def on_ranks(world, function, *args, timeout=240):
     """Each rank's result. Raises on the first failure, and if a rank dies or hangs."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = _free_port()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         ranks = [
             _context.Process(target=_rank_main, args=(function, args, r, world, port, folder)) for r in range(world)
@@ -93,7 +101,12 @@ def alone(function, *args):
 def python(*args, cwd=None, timeout=240):
     """Run a real command. It must end, and leave no process holding its output open."""
     process = subprocess.Popen(
-        [sys.executable, *map(str, args)], cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env=os.environ | {"MASTER_PORT": str(_free_port())},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
     )
     try:
         out, err = process.communicate(timeout=timeout)
