@@ -354,11 +354,13 @@ def from_stored(path):
     data = DataLoader(samples(6), shuffle=True)
     resumed = fit(data, module=Module(num_layers=1), max_steps=8, ckpt_path=path)
     unbroken = fit(data, module=Module(num_layers=1), max_steps=8)
-    return (resumed.seen, resumed.losses), (unbroken.seen[3:], unbroken.losses[3:])
+    return (resumed.seen, resumed.losses), unbroken.seen[3:]
 
 
 def test_a_stored_checkpoint_of_format_1_opens():
-    (seen, losses), (expected_seen, expected_losses) = alone(from_stored, ROOT / "tests/stored/format-1.ckpt")
+    (seen, losses), expected_seen = alone(from_stored, ROOT / "tests/stored/format-1.ckpt")
+    # Those of the run that wrote it. A new run's first updates amplify rounding, which differs between CPUs.
+    expected_losses = [4.917240, 4.352415, 4.076333, 4.100109, 4.194501]
     assert (seen, losses) == (expected_seen, pytest.approx(expected_losses, abs=1e-5))
 
 
