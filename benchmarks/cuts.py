@@ -10,7 +10,7 @@ from benchmarks import peers
 from benchmarks.timing import interleaved, ratio, spread, table
 from nemo_datastep import Topology, default_data_step
 from nemo_datastep.step import move, tree
-from nemo_datastep.step.describe import signature
+from nemo_datastep.step.names import signature
 
 CASES = [  # name, CP, batch, rounds
     ("B=1, S=8192, CP=2", 2, partial(peers.dense, 1, 8192), 2000),

@@ -17,7 +17,7 @@ def forward_step(data_iterator, model):
         batch.get("attention_mask"),
         labels=batch["labels"],
         loss_mask=batch["loss_mask"],
-        packed_seq_params=packed_seq_params(batch),
+        packed_seq_params=packed_seq_params(batch, causal=True),
     )
 
     def loss_func(losses):

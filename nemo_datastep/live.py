@@ -9,9 +9,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nemo_datastep.topology import Rank
+
+if TYPE_CHECKING:
+    from nemo_datastep.step.layout import Layout
+    from nemo_datastep.step.share import Carried, Part
 
 _PLAIN_PROCESS = Rank()
 _STATE_MODULE = "nemo_datastep.megatron.state"
@@ -19,10 +23,20 @@ _STATE_MODULE = "nemo_datastep.megatron.state"
 
 @dataclass
 class Scope:
-    """One microbatch on one rank. The step leaves its `Layout` here, so that outputs can be put back."""
+    """One microbatch on one rank.
+
+    layout: how the step cut it, so that outputs can be put back.
+    carried: what its texts mean. The step fills a list, and spares the work if there is none.
+    running: the slots that `gpt_forward_step` ran the model on.
+    defers: ranks will compare their `refusal` after the schedule, so it need not be raised inside.
+    """
 
     rank: Rank
-    layout: Any = None
+    layout: Layout | None = None
+    carried: list[Carried] | None = None
+    running: Part | None = None
+    defers: bool = False
+    refusal: Exception | None = None
 
 
 _scope: ContextVar[Scope | None] = ContextVar("nemo_datastep_scope", default=None)

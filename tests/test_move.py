@@ -8,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from nemo_datastep import Topology, default_data_step
 from nemo_datastep.step import move, tree
 from nemo_datastep.step.cut import ChunkCut
-from nemo_datastep.step.describe import signature
+from nemo_datastep.step.host import on_host
+from nemo_datastep.step.names import signature
 
 
 def mixed(length):
@@ -24,13 +25,28 @@ def staged(raw, rank, device="cpu"):
 
 
 @pytest.mark.parametrize("raw", [mixed(8), mixed(7), mixed(9) | {"cu_seqlens": torch.tensor([[0, 2, 9], [0, 9, 9]])}])
-def test_one_aligned_buffer_holds_exactly_the_ranks_share(raw):
+def test_one_aligned_buffer_for_each_dtype_holds_exactly_the_ranks_share(raw):
     result = staged(raw, CP2.rank(cp=1))
     torch.testing.assert_close(result, cut(raw, 1), rtol=0, atol=0)
-    assert len({tensor.untyped_storage().data_ptr() for tensor in result.values()}) == 1
+    buffers = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in result.values()}
+    assert len(buffers) == len({tensor.dtype for tensor in result.values()})
     assert all(tensor.storage_offset() * tensor.element_size() % 64 == 0 for tensor in result.values())
     needed = sum(tensor.nbytes for tensor in result.values())
-    assert needed <= result["tokens"].untyped_storage().nbytes() < needed + 64 * len(result)
+    assert needed <= sum(buffers.values()) < needed + 64 * len(result)
+
+
+def test_a_batch_that_shares_buffers_can_be_saved(tmp_path):
+    result = staged(mixed(8), CP2.rank())
+    torch.save(result, tmp_path / "batch.pt")
+    torch.testing.assert_close(torch.load(tmp_path / "batch.pt", weights_only=True), cut(mixed(8)), rtol=0, atol=0)
+
+
+def test_the_host_reads_a_moved_tensor_from_its_original_until_it_is_changed():
+    positions = staged(gpt_batch(), CP2.rank(cp=1), "meta")["position_ids"]
+    assert on_host(positions).tolist() == [[2, 3, 4, 5]]
+    positions += 1
+    with pytest.raises(NotImplementedError, match="meta"):
+        on_host(positions)
 
 
 def test_one_copy_carries_only_this_stages_bytes():

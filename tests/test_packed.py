@@ -103,12 +103,12 @@ def test_given_shift_labels_are_kept():
     ]
 
 
-def test_restarting_positions_are_documents_only_without_a_mask():
+def test_restarting_positions_are_documents():
     raw = {"input_ids": ids(), "labels": ids(start=10), "position_ids": torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3]])}
     packed = cut(raw)
     assert (row(packed["input_ids"]), row(packed["shift_labels"])) == ([0, 3, 4, 7], [11, -100, 15, -100])
     assert (packed["cu_seq_lens_q"].tolist(), packed["max_length_k"]) == ([0, 4, 8], 4)
-    assert row(cut(raw | {"attention_mask": torch.ones(1, 8)})["input_ids"]) == [0, 1, 6, 7]
+    assert row(cut(raw | {"attention_mask": torch.ones(1, 8)})["input_ids"]) == [0, 3, 4, 7]
 
 
 def test_a_container_that_cannot_take_new_keys_says_so():

@@ -28,6 +28,9 @@ def build(found: Found, sizes: dict[str, int], step_name: str | None, tokenizer:
     for number, batch in enumerate(found.batches):
         audit = Audit(step, (batch, number, 0) if found.in_lightning else batch, topology)
         faults = audit.faults
+        objections = {one.targets.objection for one in audit.descriptions[:1] if one.targets.objection}
+        if not any(objection in fault.detail for objection in objections for fault in faults):
+            faults += [Fault("bad value", "", objection) for objection in objections]
         try:
             found.checks.check_values(batch)
         except BatchError as error:
@@ -66,7 +69,7 @@ def _kinds(audit: Audit) -> list[dict[str, Any]]:
                 "key": tree.dotted(entry.path),
                 "shape": list(entry.shape),
                 "dtype": str(entry.dtype).removeprefix("torch."),
-                "bytes": math.prod(entry.shape) * entry.dtype.itemsize,
+                "bytes": math.prod(entry.shape) * getattr(entry.dtype, "itemsize", 0),
             }
             for entry in entries
         ]

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from nemo_datastep.errors import CaptureError
-from nemo_datastep.step import tree
 from nemo_datastep.step.field import IGNORE_INDEX
+from nemo_datastep.step.host import on_host
+from nemo_datastep.step.targets import moved_left
 from nemo_datastep.testing.faults import Audit
 
 _CELLS = 64
@@ -20,20 +20,20 @@ _TEXT_TOKENS = 400
 Decode = Callable[[list[int]], str]
 
 
-def _per_token(values: tree.Leaves, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
-    found = (
-        v for path, v in values.items() if tree.name_of(path) == name and isinstance(v, Tensor) and v.shape == shape
-    )
-    return next((tensor.detach().double().numpy() for tensor in found), None)
-
-
-def _trained(values: tree.Leaves, shape: tuple[int, ...]) -> np.ndarray:
-    trained, labels = np.ones(shape, dtype=bool), _per_token(values, "shift_labels", shape)
-    labels = _per_token(values, "labels", shape) if labels is None else labels
-    if labels is not None:
-        trained &= labels != IGNORE_INDEX
-    if (weights := _per_token(values, "loss_mask", shape)) is not None:
-        trained &= weights != 0
+def _trained(audit: Audit) -> np.ndarray:
+    """[B, S]: the positions at which the loss asks for a token."""
+    anchor = audit.anchors[""]
+    trained = np.ones((anchor.rows, anchor.length), dtype=bool)
+    if audit.whole is not None and audit.descriptions:
+        description = audit.descriptions[0]
+        tensors, targets = description.keys.pick(audit.whole.values), description.targets
+        labels = tensors.per_token(tensors.shift_labels)
+        if labels is None and (labels := tensors.per_token(tensors.labels)) is not None and not targets.shifted:
+            labels = moved_left(labels.long(), description.rows, IGNORE_INDEX)
+        weights = tensors.weights if targets.weights is None else targets.weights
+        for table, nothing in ((labels, IGNORE_INDEX), (weights, 0)):
+            if table is not None and table.shape == trained.shape:
+                trained &= on_host(table) != nothing
     return trained
 
 
@@ -46,9 +46,9 @@ def ownership(audit: Audit) -> dict[str, Any] | None:
     if layout is not None:
         lengths = layout.padded
     cells = min(_CELLS, total := int(lengths.sum()))
-    ranks = []
+    ranks, asks = [], _trained(audit).ravel()
     for cp, places in enumerate(audit.places[""]):
-        trained = _trained(audit.last_stage[cp].values, places.shape) & (places >= 0)
+        trained = asks[places] & (places >= 0)
         shown, marks = (
             a.ravel() if packed else a[0] for a in (places, np.where(places < 0, 2, np.where(trained, 0, 1)))
         )
@@ -91,16 +91,14 @@ def decoder(name: str) -> Decode:
 def text(audit: Audit, decode: Decode) -> dict[str, Any] | None:
     """The start of the first row, in runs of tokens that the loss does or does not ask the model for."""
     anchor = audit.anchors.get("")
-    if anchor is None or audit.whole is None or len(anchor.entry.shape) != 2 or anchor.entry.dtype.is_floating_point:
+    if anchor is None or audit.whole is None or len(anchor.entry.shape) != 2 or anchor.dim != 1:
         return None
-    values, shape = audit.whole.values, anchor.entry.shape
-    ids, trained = values[anchor.entry.path][0].long().numpy(), _trained(values, shape)[0]
-    labels = _per_token(values, "shift_labels", shape)
-    labels = _per_token(values, "labels", shape) if labels is None else labels
-    if labels is not None and (
-        (is_next := trained[:-1] & (labels[0, :-1] == ids[1:])).sum() > (trained & (labels[0] == ids)).sum()
-    ):
-        trained = np.concatenate([[False], is_next])  # shifted labels ask for the token that follows
+    if (tokens := audit.whole.values[anchor.entry.path]).is_floating_point():
+        return None
+    ids, trained = tokens[0].long().numpy(), _trained(audit)[0]
+    # A position asks for the token that follows it, unless its labels were taken for shifted and are not.
+    if not any(one.targets.objection and one.targets.shifted for one in audit.descriptions[:1]):
+        trained = np.concatenate([[False], trained[:-1]])
     runs = []
     for is_trained, run in itertools.groupby(
         zip(ids[:_TEXT_TOKENS].tolist(), trained.tolist(), strict=False), lambda pair: pair[1]

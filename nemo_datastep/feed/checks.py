@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nemo_datastep._values import hyperparameter
 from nemo_datastep.errors import BatchError
 from nemo_datastep.feed.peers import Peers, on_every_rank
-from nemo_datastep.step import field as names
 from nemo_datastep.step import tree
+from nemo_datastep.step.field import IGNORE_INDEX
+from nemo_datastep.step.host import on_host
+from nemo_datastep.step.keys import checked_leaves
 from nemo_datastep.topology import Rank
-
-_ID_KEYS = ("tokens", "input_ids", "input", "text", "text_enc", "text_dec", "decoder_input_ids")
 
 
 @hyperparameter
 @dataclass(frozen=True)
 class Checks:
-    """What is checked on the first `steps` steps of each stage and after a resume, or on every step.
+    """Values are checked at every step. Ranks are compared on the first `steps` of each stage and after a
+    resume, or on every step. `steps=0` checks nothing.
 
     peers_match: TP, PP and CP peers hold the same batches.
     dp_differs: DP ranks do not, and they deal from one and the same order.
@@ -41,41 +44,50 @@ class Checks:
     def check_values(self, batch: Any) -> None:
         """Raise a `BatchError` that names the first key with an impossible value."""
         values = tree.leaves(batch)
-        for path, tensor in values.items():
-            if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
-                continue
-            name = tree.name_of(path)
+        for path, role, weights in checked_leaves(values):
+            tensor = values[path]
             if tensor.is_floating_point():
                 if self.finite:
-                    wide = tensor.float() if tensor.element_size() == 1 else tensor
-                    bad = wide.isnan() if name in names.MASKS else ~wide.isfinite()
-                    _refuse(path, tensor, bad, "is not finite", "finite")
-            elif self.token_ids and name in _ID_KEYS + names.LABELS and not tensor.is_complex():
-                ids = tensor.long()
-                bad = ids < 0 if self.vocab_size is None else (ids < 0) | (ids >= self.vocab_size)
-                if name in names.LABELS:
-                    bad &= _trained_on(ids, values.get((*path[:-1], "loss_mask")))
-                reason = "is negative" if self.vocab_size is None else f"is not in 0..{self.vocab_size - 1}"
-                _refuse(path, ids, bad, f"{reason}, so it is no token id", "token_ids")
+                    _check_finite(path, tensor, may_be_infinite=role == "mask")
+            elif self.token_ids and role in ("ids", "labels") and not tensor.is_complex():
+                self._check_ids(path, tensor, role == "labels", values[weights] if weights else None)
 
-    def check_step(self, batches: list[Any], order_marks: dict[Any, int], where: str, rank: Rank, peers: Peers) -> None:
-        """Check one step's microbatches on all ranks together. Every rank raises the same error."""
-        fault, prints = None, []
+    def _check_ids(self, path: tree.Path, tensor: Tensor, are_labels: bool, weights: Tensor | None) -> None:
+        if are_labels and tensor.ndim < 2:  # classes or scores of whole rows
+            return
+        ids, limit = on_host(_dense(tensor)), self.vocab_size or np.inf
+        if not ids.size or (ids.min() >= 0 and ids.max() < limit):
+            return
+        bad = (ids < 0) | (ids >= limit)
+        if are_labels:
+            bad &= ids != IGNORE_INDEX
+            if weights is not None and (weights := _dense(weights)).shape == ids.shape and bad.any():
+                bad &= on_host(weights) != 0
+        reason = "is negative" if self.vocab_size is None else f"is not in 0..{self.vocab_size - 1}"
+        _refuse(path, ids, bad, f"{reason}, so it is no token id", "token_ids")
+
+    def bad_value(self, batches: list[Any], rank: Rank) -> str | None:
+        """What is wrong with the values of one rank's microbatches, if anything."""
         try:
-            for batch in batches:
+            for batch in batches if self.steps or self.every_step else ():
                 self.check_values(batch)
-                prints.append(fingerprints(batch) if rank.topology.world_size > 1 else {})
         except BatchError as error:
-            fault = f"on rank {rank}, {error}" if rank.topology.world_size > 1 else str(error)
-        reports = peers.gather((fault, rank, prints, order_marks))
-        fault = next((report[0] for report in reports if report[0]), None) or self._compare(reports)
-        if fault:
-            raise on_every_rank(BatchError(f"{where}: {fault}"))
+            return f"on rank {rank}, {error}" if rank.topology.world_size > 1 else str(error)
+        return None
+
+    def compare_ranks(
+        self, batches: list[Any], order_marks: dict[Any, int], where: str, rank: Rank, peers: Peers
+    ) -> None:
+        """Compare one step's microbatches between all ranks. Every rank raises the same error."""
+        if rank.topology.world_size > 1:
+            reports = peers.gather((rank, [fingerprints(batch) for batch in batches], order_marks))
+            if fault := self._compare(reports):
+                raise on_every_rank(BatchError(f"{where}: {fault}"))
 
     def _compare(self, reports: list[Any]) -> str | None:
         by_dp: dict[int, tuple[Rank, list[dict[str, int]]]] = {}
         orders: dict[Any, int] = {}
-        for _, rank, prints, order_marks in reports:
+        for rank, prints, order_marks in reports:
             first, expected = by_dp.setdefault(rank.dp, (rank, prints))
             if self.peers_match and prints != expected:
                 pairs = zip(prints, expected, strict=False)
@@ -94,7 +106,7 @@ class Checks:
                         "checks=Checks(dp_differs=False)."
                     )
         seen: dict[str, int] = {}
-        for _, rank, prints, order_marks in reports:
+        for rank, prints, order_marks in reports:
             # Ranks that are in different epochs of a repeating source may meet the same sample by right.
             dp, held = rank.dp, repr((prints, list(order_marks)))
             if self.dp_differs and any(prints) and seen.setdefault(held, dp) != dp:
@@ -110,24 +122,35 @@ def fingerprints(batch: Any) -> dict[str, int]:
     """A checksum of each tensor's shape and bytes."""
     prints = {}
     for path, value in tree.leaves(batch).items():
-        if isinstance(value, Tensor) and value.layout is torch.strided:
+        if isinstance(value, Tensor) and (value.is_nested or value.layout is torch.strided):
+            value = _dense(value)
             flat = value.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
             start = zlib.crc32(repr(value.shape).encode())
             prints[tree.dotted(path)] = zlib.crc32(flat.view(torch.uint8).numpy().data, start) if len(flat) else start
     return prints
 
 
-def _trained_on(labels: Tensor, loss_mask: Any) -> Tensor:
-    if labels.ndim < 2:  # classes or scores of whole rows
-        return torch.zeros_like(labels, dtype=torch.bool)
-    counted = labels != names.IGNORE_INDEX
-    return counted & (loss_mask != 0) if getattr(loss_mask, "shape", None) == labels.shape else counted
+def _dense(tensor: Tensor) -> Tensor:
+    return torch.cat([row.reshape(-1) for row in tensor.unbind()])[None] if tensor.is_nested else tensor
 
 
-def _refuse(path: tree.Path, tensor: Tensor, bad: Tensor, reason: str, switch: str) -> None:
+def _check_finite(path: tree.Path, tensor: Tensor, may_be_infinite: bool) -> None:
+    tensor = _dense(tensor).detach()
+    if tensor.layout is not torch.strided or tensor.is_meta or not tensor.numel():
+        return
+    # One pass that makes no copy: a NaN or an infinity anywhere shows in the extremes.
+    low, high = map(float, (tensor.float() if tensor.element_size() == 1 else tensor).aminmax())
+    if math.isnan(low + high) if may_be_infinite else not (math.isfinite(low) and math.isfinite(high)):
+        numbers = on_host(tensor)
+        _refuse(
+            path, numbers, np.isnan(numbers) if may_be_infinite else ~np.isfinite(numbers), "is not finite", "finite"
+        )
+
+
+def _refuse(path: tree.Path, numbers: np.ndarray, bad: np.ndarray, reason: str, switch: str) -> None:
     if bad.any():
-        at = bad.nonzero()[0].tolist()
+        at = np.argwhere(bad)[0].tolist()
         raise BatchError(
-            f"'{tree.dotted(path)}' holds {tensor[tuple(at)].item()} at {at}, which {reason}. "
+            f"'{tree.dotted(path)}' holds {numbers[tuple(at)].item()} at {at}, which {reason}. "
             f"If this is meant: checks=Checks({switch}=False)."
         )

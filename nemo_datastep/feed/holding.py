@@ -16,7 +16,7 @@ from nemo_datastep.step import tree
 def detached(batch: Any) -> Any:
     """A copy that stays as it is, should the loader refill the same dict or buffer for its next batch."""
     try:
-        values = tree.leaves(batch, as_tensors=False)
+        values = tree.leaves(batch, as_tensors=False, objects=False)
         return tree.rebuild(batch, {path: _copied(value) for path, value in values.items()})
     except BatchError:  # a container that cannot be rebuilt is the data step's to take or refuse
         return batch

@@ -18,7 +18,8 @@ from nemo_datastep.feed.dealing import Dealer, Shard, is_stateful, sampler_chain
 from nemo_datastep.feed.randomness import OwnRandomness, mix
 from nemo_datastep.feed.state import START_ANEW
 from nemo_datastep.feed.twin import twin_of
-from nemo_datastep.step import describe, tree
+from nemo_datastep.step import tree
+from nemo_datastep.step.description import size_of
 
 Positions = dict[str, dict[str, Any]]
 
@@ -254,16 +255,7 @@ class Source:
 
 def _checksum(batch: Any) -> int:
     # Floats are left out, since preprocessing may round them differently on another machine.
-    values = tree.leaves(batch)
-    whole = [value for value in values.values() if isinstance(value, Tensor) and not value.is_floating_point()]
+    # Stored states hold this number, so what goes into it must not change: no objects, no nested tensors.
+    values = (value for value in tree.leaves(batch, objects=False).values() if isinstance(value, Tensor))
+    whole = [value for value in values if not value.is_floating_point() and not value.is_nested]
     return mix(*fingerprints(whole).values())
-
-
-def size_of(batch: Any) -> tuple[int, int]:
-    """Rows, and token slots with padding included."""
-    leaves = describe.signature(tree.leaves(batch))
-    entries = [describe.Entry.of(*leaf, {}) for leaf in leaves if leaf[1]]
-    model = describe.reference(entries) or next(iter(entries), None)
-    if model is None:
-        return 0, 0
-    return model.shape[0], model.shape[0] * model.shape[1] if len(model.shape) > 1 else 0

@@ -35,6 +35,8 @@ class Step:
     announcement: Announcement | None = None
     order_marks: dict[Any, int] = field(default_factory=dict)
     exists: bool | None = None  # on any rank; None until the ranks have agreed
+    is_checked: bool = False
+    bad_value: str | None = None
     prepared: Any = None
 
 

@@ -17,8 +17,8 @@ from torchmetrics import Metric
 
 from nemo_datastep import live
 from nemo_datastep.feed.peers import Peers
-from nemo_datastep.feed.source import size_of
 from nemo_datastep.lightning.options import refuse
+from nemo_datastep.step.description import size_of
 
 
 @dataclass

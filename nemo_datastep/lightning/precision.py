@@ -33,6 +33,8 @@ class MegatronPrecision(Precision):
 
     def adopt(self, optimizer: torch.optim.Optimizer) -> None:
         """Put the user's optimizer inside megatron-core's. Schedulers go on working on the inner one."""
+        if any(base.__name__ == "ZeroRedundancyOptimizer" for base in type(optimizer).__mro__):
+            raise refuse("ZeroRedundancyOptimizer", "a checkpoint would lack its moments; return a plain optimizer")
         bf16 = self.dtype is torch.bfloat16
         config = OptimizerConfig(bf16=bf16, params_dtype=self.dtype, clip_grad=0.0)
         if bf16:
@@ -46,8 +48,22 @@ class MegatronPrecision(Precision):
 
     def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **_: Any) -> Any:  # type: ignore[override]
         loss = self._wrap_closure(model, optimizer, closure)
+        if self.dtype is torch.bfloat16:
+            _refresh_master_weights(model)
         self._optimizer.step_with_ready_grads()
         return loss
 
     def clip_grad_by_norm(self, optimizer: Any, clip_val: int | float) -> None:
         self._optimizer.clip_grad_norm(clip_val)  # the norm of the whole model, not of this rank's part
+
+
+@torch.no_grad()
+def _refresh_master_weights(model: torch.nn.Module) -> None:
+    """Take over weights that were set since the last update, which would otherwise put the old ones back.
+
+    No counter shows a write to `.data`, so the values are compared, on the device and without a wait.
+    """
+    for parameter in model.parameters():
+        master = getattr(parameter, "main_param", None)
+        if master is not None and type(parameter) is torch.nn.Parameter:  # a quantized one never equals its master
+            torch.where(master.to(parameter.dtype) == parameter, master, parameter, out=master)

@@ -18,7 +18,6 @@ from nemo_datastep.errors import BatchError
 from nemo_datastep.feed.checks import fingerprints
 from nemo_datastep.feed.peers import on_every_rank
 from nemo_datastep.feed.randomness import mix, run_seed
-from nemo_datastep.feed.source import size_of
 from nemo_datastep.feed.staged import Announcement
 from nemo_datastep.feed.steps import Step
 from nemo_datastep.lightning.loader import StepLoader
@@ -29,6 +28,8 @@ from nemo_datastep.megatron.parallel import Forward, MegatronParallel
 from nemo_datastep.megatron.run import seed_for_step
 from nemo_datastep.step import tree
 from nemo_datastep.step.data_step import is_pure
+from nemo_datastep.step.description import size_of
+from nemo_datastep.step.own_move import runs_users_code
 
 log = logging.getLogger("nemo_datastep")
 
@@ -118,25 +119,32 @@ class StepRunner:
         return microbatches.prepare(self._parallel.data_step, [items] * len(ranks), ranks, seed=seed, stream=stream)
 
     def _prepare_ahead(self, step: Step) -> None:
-        values = (value for batch in step.batches for value in tree.leaves(batch).values())
         # A side stream could read a GPU tensor before the stream that makes it has finished.
-        if is_pure(self._parallel.data_step) and all(getattr(v, "is_cpu", True) for v in values):
-            step.prepared = self._prepare(step, 0, stream=self._copy_stream)
+        if all(getattr(v, "is_cpu", True) for batch in step.batches for v in tree.leaves(batch).values()):
+            self._check_values(step)
+            if is_pure(self._parallel.data_step) and not any(map(runs_users_code, step.batches)):
+                step.prepared = self._prepare(step, 0, stream=self._copy_stream)
+
+    def _check_values(self, step: Step) -> None:
+        if not step.is_checked:
+            step.is_checked, step.bad_value = True, self._parallel.checks.bad_value(step.batches, self._rank)
 
     def _check(self, loader: StepLoader, step: Step) -> None:
         feed, checks = loader.queue.feed, self._parallel.checks
         if feed.starts_stage(loader.step_number):
             loader.unchecked_from = loader.steps_used
         since_start = loader.steps_used - loader.unchecked_from
-        checked = checks.every_step or since_start < checks.steps
-        if checked or not since_start:
+        self._check_values(step)
+        if step.bad_value:
+            step.error, step.prepared = BatchError(f"{feed.describe(loader.step_number)}: {step.bad_value}"), None
+        compared = checks.every_step or since_start < checks.steps
+        if compared or not since_start:
             self._peers.agree(step.error)
         if not since_start:
             self._announce(step.announcement)
-        if checked:
-            checks.check_step(
-                step.batches, step.order_marks, feed.describe(loader.step_number), self._rank, self._peers
-            )
+        if compared:
+            where = feed.describe(loader.step_number)
+            checks.compare_ranks(step.batches, step.order_marks, where, self._rank, self._peers)
 
     def _announce(self, own: Announcement | None) -> None:
         speaks = self._rank.tp == self._rank.cp == self._rank.pp == 0

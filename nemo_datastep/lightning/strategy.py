@@ -15,6 +15,8 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning.fabric.utilities.distributed import _init_dist_connection
+from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
@@ -115,6 +117,14 @@ class MegatronStrategy(DDPStrategy):
         self._active.enter_context(run.joined(self.topology, self._timeout or run.TIMEOUT))
         if self.is_global_zero:
             self._introduce()
+
+    def setup_distributed(self) -> None:
+        # Lightning's own passes `device_id`, with which NCCL runs a group's unbatched sends one after another.
+        reset_seed()
+        self.set_world_ranks()
+        self._process_group_backend = self._get_process_group_backend()
+        assert self.cluster_environment is not None
+        _init_dist_connection(self.cluster_environment, self._process_group_backend, timeout=self._timeout)
 
     def _on_this_device(self) -> AbstractContextManager[None]:
         return cpu.stand_in() if self.root_device.type == "cpu" else nullcontext()

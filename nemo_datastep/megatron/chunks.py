@@ -16,7 +16,7 @@ from torch import nn
 from nemo_datastep import live
 from nemo_datastep.errors import LayoutError
 from nemo_datastep.feed.randomness import OwnRandomness, mix, run_seed
-from nemo_datastep.megatron import state
+from nemo_datastep.megatron import compat, state
 from nemo_datastep.topology import Rank
 
 _UNEVEN_STAGES = (
@@ -26,6 +26,15 @@ _UNEVEN_STAGES = (
     "account_for_embedding_in_pipeline_split",
     "account_for_loss_in_pipeline_split",
 )
+
+
+# megatron-core has no type for a model chunk, and what one must have depends on its config.
+Chunk = Any
+
+
+def has_standalone_mtp(config: TransformerConfig) -> bool:
+    """Whether multi-token prediction runs on another process than the last."""
+    return bool(getattr(config, "mtp_standalone", False))
 
 
 def running_rank() -> Rank:
@@ -83,7 +92,7 @@ class ModelChunks(nn.ModuleList):
 
     def __init__(self, build: Callable[..., nn.Module]) -> None:
         rank, vp_size = running_rank(), state.virtual_size()
-        with seeded_for_building():
+        with seeded_for_building(), compat.leaving_standalone_mtp_untied():
             super().__init__(
                 build(
                     pre_process=rank.is_first and vp == 0,

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import multiprocessing.dummy
 import queue
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from megatron import core
+from torch import Tensor
+
+_RELEASE = tuple(map(int, core.__version__.split(".")[:2]))
+ROUTER_TAKES_PADDING = _RELEASE >= (0, 16)
 
 # The globals of `parallel_state` behind the DP getters. 0.21 reads the second of each pair.
 DP_GROUPS = ("_DATA_PARALLEL_GROUP", "_DATA_PARALLEL_GROUP_WITH_GTP_REMAT")
@@ -28,3 +38,73 @@ def saving_in_this_process() -> AbstractContextManager[Any]:
         return nullcontext()
     threads = SimpleNamespace(get_context=lambda _: multiprocessing.dummy)
     return patch.multiple(writer, _get_write_results_queue=queue.Queue, mp=threads)
+
+
+def token_multiple(config: Any) -> int:
+    """What the matrix kernels of a low-precision recipe need a rank's number of tokens to be a multiple of."""
+    if getattr(config, "fp8", None):
+        return importlib.import_module("megatron.core.fp8_utils").get_fp8_align_size(config.fp8_recipe)
+    if getattr(config, "fp4", None):
+        align_size = getattr(importlib.import_module("megatron.core.fp4_utils"), "get_fp4_align_size", None)
+        return align_size(config.fp4_recipe) if align_size else 128
+    return 1
+
+
+def without_own_embedding_sum() -> AbstractContextManager[Any]:
+    """Keep `finalize_model_grads` from adding up the first and last stage's embedding gradients."""
+    module = importlib.import_module("megatron.core.distributed.finalize_model_grads")
+    return patch.object(module, "_allreduce_word_embedding_grads", lambda *_, **__: None)
+
+
+def leaving_standalone_mtp_untied() -> AbstractContextManager[Any]:
+    """With MTP on a stage of its own, keep the build from adding an untied output layer to the embedding."""
+    model = importlib.import_module("megatron.core.models.common.language_module.language_module").LanguageModule
+    in_group = model._is_in_embd_group
+    return patch.object(
+        model, "_is_in_embd_group", lambda self: not getattr(self.config, "mtp_standalone", False) and in_group(self)
+    )
+
+
+def gating_without_transformer_engine() -> None:
+    """0.16 looks this name up whether or not it could import it."""
+    vars(importlib.import_module("megatron.core.transformer.moe.moe_utils")).setdefault("te_general_gemm", None)
+
+
+def mend_router(router: Any) -> None:
+    """Before 0.20, a router's losses shrink as CP and TP grow, and its expert bias fails on padding."""
+    gating_without_transformer_engine()
+    mends: dict[str, Callable[..., object]] = {}
+    if router.tp_cp_group.size() > 1 and _RELEASE < (0, 20):
+        mends["attach_and_log_load_balancing_loss"] = _attach_balance_loss
+    if router.tp_cp_group.size() > 1 and _RELEASE < (0, 19):
+        mends["apply_z_loss"] = _apply_z_loss
+    if ROUTER_TAKES_PADDING and _RELEASE < (0, 20):
+        mends["_apply_expert_bias"] = _count_tokens_per_expert
+    for name, mend in mends.items():
+        setattr(router, name, functools.partial(mend, router))
+
+
+def _attach_balance_loss(
+    router: Any, probs: Tensor, coeff: float, loss: Tensor, *args: object, **kwargs: Any
+) -> Tensor:
+    # A rank holds its part of the whole row's loss, which weighs as much as the whole row's tokens.
+    own = kwargs.get("valid_token_count")
+    tokens = torch.zeros((), device=probs.device) + (len(probs) if own is None else own)
+    dist.all_reduce(tokens, group=router.tp_cp_group)
+    with patch.object(router, "calculate_per_token_loss", False):  # the log divides by the coefficient
+        return type(router).attach_and_log_load_balancing_loss(
+            router, probs, coeff * tokens, loss * tokens, *args, **kwargs
+        )
+
+
+def _apply_z_loss(router: Any, *args: object, **kwargs: object) -> Tensor:
+    # It divides by the number of ranks, as a mean over them would need. Ours is a sum.
+    coeff = router.config.moe_z_loss_coeff
+    with patch.object(router.config, "moe_z_loss_coeff", coeff and coeff * router.tp_cp_group.size()):
+        return type(router).apply_z_loss(router, *args, **kwargs)
+
+
+def _count_tokens_per_expert(router: Any, routing_map: Tensor, padding_mask: Tensor | None = None) -> None:
+    type(router)._apply_expert_bias(
+        router, routing_map if padding_mask is None else routing_map & ~padding_mask[:, None]
+    )

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch._dynamo import trace_rules
 from torch.overrides import TorchFunctionMode
+
+from nemo_datastep.megatron import compat
 
 _CPU = torch.device("cpu")
 
@@ -48,6 +50,7 @@ def _stay(tensor: Tensor, *_: Any, **__: Any) -> Tensor:
 _REPLACED: dict[Any, Callable[..., Any]] = {
     Tensor.cuda: _stay,
     Tensor.pin_memory: _stay,
+    Tensor.record_stream: _stay,
     Tensor.to: _to,
     Tensor.type: _type,
     torch.device: _device,
@@ -66,12 +69,18 @@ class _CudaIsCpu(TorchFunctionMode):
 
 
 class _Stream:
-    """The CPU does its work in order, so there is never anything to wait for."""
+    """A stream or an event. The CPU does its work in order, so there is never anything to wait for."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
 
     def synchronize(self, *_: Any) -> None:
         pass
 
-    wait_stream = wait_event = synchronize
+    def record_event(self, *_: Any) -> _Stream:
+        return self
+
+    wait_stream = wait_event = wait = record = synchronize
 
 
 def _get_rng_state(*_: Any, **__: Any) -> Tensor:
@@ -100,6 +109,9 @@ def cuda_is_cpu() -> Iterator[None]:
         "is_available": lambda: False,
         "current_device": lambda: 0,
         "current_stream": lambda *_, **__: _Stream(),
+        "Stream": _Stream,
+        "Event": _Stream,
+        "stream": lambda *_, **__: nullcontext(),
         "is_current_stream_capturing": lambda: False,
         "set_device": lambda *_, **__: None,
         "synchronize": lambda *_, **__: None,
@@ -119,6 +131,7 @@ def stand_in() -> Iterator[None]:
     """`cuda_is_cpu`, with the CPU's random generator in the place of the GPU's. All is put back on exit."""
     tracker = "megatron.core.tensor_parallel.random"
     seed = torch.default_generator.manual_seed
+    compat.gating_without_transformer_engine()
     with ExitStack() as stack:
         stack.enter_context(
             patch.multiple(tracker, _get_cuda_rng_state=_get_rng_state, _set_cuda_rng_state=_set_rng_state)

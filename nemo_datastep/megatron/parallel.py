@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -16,16 +17,20 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
 from nemo_datastep import live
-from nemo_datastep.errors import BatchError, LayoutError
+from nemo_datastep.errors import BatchError
 from nemo_datastep.feed.checks import Checks
 from nemo_datastep.feed.holding import detached
 from nemo_datastep.feed.peers import on_every_rank
 from nemo_datastep.feed.randomness import OwnRandomness, mix, run_seed
-from nemo_datastep.megatron import state
-from nemo_datastep.megatron.chunks import as_list, running_rank
+from nemo_datastep.megatron import compat, state
+from nemo_datastep.megatron.adapt import adapt, check_chunks
+from nemo_datastep.megatron.chunks import as_list
 from nemo_datastep.megatron.gpt import gpt_forward_step
 from nemo_datastep.megatron.loss import token_loss
 from nemo_datastep.megatron.microbatches import DataStepFn, Microbatch, Prepared, prepare
+from nemo_datastep.megatron.moe import routers_of
+from nemo_datastep.megatron.shapes import PipelineShapes
+from nemo_datastep.megatron.tying import TiedEmbedding, tie
 from nemo_datastep.step.data_step import default_data_step, unwrap
 
 Data = Iterator[Any] | Sequence[Iterator[Any]]
@@ -38,7 +43,7 @@ class MegatronParallel(nn.Module):
     data_step(dataloader_iter): this rank's share of the next batch.
     forward_step(chunk, batch): activations; on the last stage, whatever `loss` takes.
     loss(output, batch): (sum, count). The step's loss is the sum of sums over the sum of counts.
-    checks: what is checked in the batches of the first calls.
+    checks: what is checked in the batches.
 
     It sets what it relies on in the chunks' config: per-token loss, and stages that tell each other
     their shapes. `trainable=False` spares the gradient buffers. `ddp` holds the chunks as
@@ -61,13 +66,16 @@ class MegatronParallel(nn.Module):
         self.data_step, self.forward_step, self.loss = data_step, forward_step, loss
         on_gpu = torch.cuda.is_available()
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        check_chunks(list(self.chunks), step_cuts=getattr(data_step, "split", "zigzag") is not None)
+        for chunk in self.chunks:
+            adapt(chunk, self.device)
         stages = [_Stage(chunk) for chunk in self.chunks]
-        _check_layout(stages)
-        for stage in stages:
-            _configure(stage.config)
-            stage.to(self.device, torch.bfloat16 if stage.config.bf16 else None)
         self.ranks = [dataclasses.replace(state.rank_of(c), device=str(self.device)) for c in self.chunks]
-        self._peers, self._stages = state.world_peers(), stages
+        self._peers, self._stages, self._runs = state.world_peers(), stages, 0
+        self._tied = tie(list(self.chunks), self._peers)
+        self._shapes = {training: PipelineShapes(self.chunks[0]) for training in (False, True)}
+        # These routers cannot be told of padding, and refuse it.
+        self._may_refuse = not compat.ROUTER_TAKES_PADDING and any(map(routers_of, self.chunks))
         checks = checks or Checks()
         vocab_size = checks.vocab_size or getattr(self.chunks[0], "vocab_size", None)
         self.checks, self._calls = dataclasses.replace(checks, vocab_size=vocab_size), 0
@@ -145,28 +153,35 @@ class MegatronParallel(nn.Module):
             raise TypeError("Pass an iterator, model(iter(loader), microbatches=4), or a list with one for each chunk.")
         if microbatches < 1:
             raise ValueError(f"microbatches must be 1 or more, not {microbatches}.")
-        error = None
+        error, where = None, f"Step {self._calls}"
         try:
             items = [[detached(item) for item in itertools.islice(iterator, microbatches)] for iterator in iterators]
             if len(set(map(len, items))) > 1:
                 raise BatchError("The chunks' iterators ended at different points. Each must yield every microbatch.")
+            batches = [unwrap(item) for item in items[0]]
+            if bad_value := self.checks.bad_value(batches, self.ranks[0]):
+                raise BatchError(f"{where}: {bad_value}")
         except Exception as raised:
             error = raised
         self._calls += 1
         if self.checks.every_step or self._calls <= self.checks.steps:
             self._peers.agree(error)
-            batches = [unwrap(item) for item in items[0]]
-            self.checks.check_step(batches, {}, f"Step {self._calls - 1}", self.ranks[0], self._peers)
+            self.checks.compare_ranks(batches, {}, where, self.ranks[0], self._peers)
         if error is not None:
             return Prepared(error=error)
         return prepare(self.data_step, items * (len(self.chunks) // len(items)), self.ranks)
 
-    def _agree_on_slots(self, prepared: Prepared) -> int:
-        """How many microbatches the schedule runs. No rank enters it unless all do."""
+    def _agree_on_slots(self, prepared: Prepared, shapes: PipelineShapes) -> tuple[int, bool]:
+        """How many microbatches the schedule runs, and whether it may refuse one. No rank enters it unless all do."""
         size, mine = self.ranks[0].topology, len(prepared.by_chunk[0]) if prepared.by_chunk else 0
         most, negated_least = [0] * size.dp, [-(2**31)] * size.dp
         most[self.ranks[0].dp], negated_least[self.ranks[0].dp] = mine, -mine
-        counts = self._peers.agree(prepared.error, *most, *negated_least)
+        # A mistake in the forward step shows in the first run.
+        known = (known for scope in prepared.scopes for known in scope.carried or ())
+        doubts = not self._runs or self._may_refuse or any(one.may_be_refused for one in known)
+        proposal = shapes.proposal(prepared)
+        any_doubts, *numbers = self._peers.agree(prepared.error, doubts, *proposal, *most, *negated_least)
+        maxima, counts = numbers[: len(proposal)], numbers[len(proposal) :]
         if counts[: size.dp] != [-count for count in counts[size.dp :]]:
             message = "TP, PP and CP peers have different numbers of microbatches. Shard the data by DP rank only."
             raise on_every_rank(BatchError(message))
@@ -175,12 +190,16 @@ class MegatronParallel(nn.Module):
         group = self._stages[0].config.microbatch_group_size_per_vp_stage
         while size.vp > 1 and (slots < group or 0 < slots % group < size.pp):  # what interleaving demands
             slots += 1
-        return slots
+        shapes.settle(maxima, idles=min(counts[: size.dp]) < slots)
+        return slots, bool(any_doubts)
 
     def _schedule(
         self, prepared: Prepared, forward: Forward, finish: Callable[[Any, Microbatch], Tensor], training: bool
     ) -> None:
-        slots = self._agree_on_slots(prepared)
+        shapes = self._shapes[training]
+        slots, doubts = self._agree_on_slots(prepared, shapes)
+        for scope in prepared.scopes:
+            scope.defers = doubts
         prepared.wait()
         no_count = torch.zeros((), dtype=torch.int, device=self.device)  # `run` does the counting
 
@@ -198,6 +217,7 @@ class MegatronParallel(nn.Module):
                         output = finish(output, microbatch)
                     elif not isinstance(output, Tensor) or output.ndim != 3:
                         raise TypeError("Before the last stage, return the chunk's [S, B, H] output as it is.")
+                    shapes.see(microbatch.scope, output)
             return output, lambda total: (total.sum(), no_count, None)
 
         models = self.ddp if training else self._stages
@@ -205,15 +225,25 @@ class MegatronParallel(nn.Module):
             overlaps = training and self.ddp[0].ddp_config.overlap_grad_reduce
             no_sync = [replica.no_sync for replica in self.ddp] if overlaps else [None]
             stage.config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
-        get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=[iter(queue) for queue in prepared.by_chunk],
-            model=models,
-            num_microbatches=slots,
-            seq_length=1,  # unused, as is the next: stages tell each other each microbatch's shape
-            micro_batch_size=1,
-            forward_only=not training,
-        )
+            stage.config.finalize_model_grads_func = functools.partial(_reduce_gradients, self._tied)
+            stage.config.variable_seq_lengths = shapes.fixed is None
+        length, rows = shapes.fixed or (1, 1)
+        try:
+            get_forward_backward_func()(
+                forward_step_func=forward_step,
+                data_iterator=[iter(queue) for queue in prepared.by_chunk],
+                model=models,
+                num_microbatches=slots,
+                seq_length=length,
+                micro_batch_size=rows,
+                forward_only=not training,
+            )
+        finally:
+            for stage in self._stages:
+                stage.config.variable_seq_lengths, stage.config.finalize_model_grads_func = True, None
+        self._runs += 1
+        if doubts:
+            self._peers.agree(next((scope.refusal for scope in prepared.scopes if scope.refusal), None))
 
 
 class _Stage(nn.Module):
@@ -221,12 +251,6 @@ class _Stage(nn.Module):
 
     def __init__(self, chunk: Any) -> None:
         super().__init__()
-        if not hasattr(chunk, "set_input_tensor") or not hasattr(chunk, "config"):
-            raise TypeError(
-                f"{type(chunk).__name__} needs `config` and `set_input_tensor`, as megatron-core's models have."
-            )
-        if not hasattr(chunk, "share_embeddings_and_output_weights"):
-            chunk.share_embeddings_and_output_weights = False  # megatron-core asks every model when it reduces
         self.module, self.config = chunk, chunk.config
         self.model_type = getattr(chunk, "model_type", ModelType.encoder_or_decoder)
         self._received: list[Tensor] = []
@@ -235,6 +259,11 @@ class _Stage(nn.Module):
         self._received = [tensor for tensor in tensors if tensor is not None]
         self.module.set_input_tensor(tensors)
 
+    def set_is_first_microbatch(self) -> None:
+        """The schedule calls this, so that FP8 layers cast their weights anew."""
+        if hasattr(self.module, "set_is_first_microbatch"):
+            self.module.set_is_first_microbatch()
+
     def idle(self) -> Tensor:
         """A zero that gives every input and parameter a zero gradient. The model is not run."""
         touched = [*self._received, *(p for p in self.parameters() if p.requires_grad)]
@@ -242,40 +271,12 @@ class _Stage(nn.Module):
         return sum((tensor.flatten()[:0].sum().to(zero.dtype) for tensor in touched), zero)
 
 
-def _check_layout(stages: list[_Stage]) -> None:
-    size, vp = running_rank().topology, state.virtual_size()
-    if len(stages) != vp:
-        raise LayoutError(f"vp={vp} needs {vp} model chunk(s) on each process, not {len(stages)}. Use ModelChunks.")
-    wanted = {
-        "tensor_model_parallel_size": size.tp,
-        "pipeline_model_parallel_size": size.pp,
-        "context_parallel_size": size.cp,
-        "virtual_pipeline_model_parallel_size": vp,
-        "expert_model_parallel_size": 1,
-    }
-    for stage, (name, value) in itertools.product(stages, wanted.items()):
-        if (found := getattr(stage.config, name) or 1) != value:
-            raise LayoutError(
-                f"The model's config has {name}={found}, and this run has {value}. "
-                "transformer_config(...) fills the layout in."
-            )
-        if stage.config.fp16:
-            raise ValueError("fp16 is not supported, since it needs loss scaling. Use bf16.")
-
-
-def _configure(config: Any) -> None:
-    config.calculate_per_token_loss = True  # so the schedule and DDP sum, and divide by nothing
-    config.finalize_model_grads_func = _reduce_gradients
-    config.variable_seq_lengths = True
-    config.pipeline_dtype = config.pipeline_dtype or config.params_dtype
-    if config.virtual_pipeline_model_parallel_size and config.pipeline_model_parallel_size == 2:
-        # The next and the previous stage are one process, where a batch of sends would cross over.
-        config.overlap_p2p_comm, config.batch_p2p_comm = True, False
-
-
-def _reduce_gradients(chunks: list[Any], _count: Any, **options: Any) -> None:
-    # Given a count, megatron-core would wait for the GPU to read it, and it takes whole numbers only.
-    finalize_model_grads(chunks, None, **options)
+def _reduce_gradients(tied: TiedEmbedding | None, chunks: list[Any], _count: Any, **options: Any) -> None:
+    with compat.without_own_embedding_sum() if tied else nullcontext():
+        # Given a count, megatron-core would wait for the GPU to read it, and it takes whole numbers only.
+        finalize_model_grads(chunks, None, **options)
+    if tied:
+        tied.sum_gradients()
 
 
 def _replicate(stage: _Stage, ddp_config: Any) -> Any:

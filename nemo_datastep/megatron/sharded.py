@@ -46,7 +46,7 @@ def save(directory: Path, chunks: list[Any], optimizer: torch.optim.Optimizer | 
             tensors = {_MASTER: stepped.detach()} if stepped is not shard.data else {}
             for name, value in optimizer.state.get(stepped, {}).items():
                 if not isinstance(value, Tensor) or value.ndim == 0:
-                    groups[group]["scalars"][name] = value
+                    groups[group]["scalars"][name] = _on_host(value)
                 elif value.shape == stepped.shape:
                     tensors[name] = value
                 else:
@@ -57,11 +57,16 @@ def save(directory: Path, chunks: list[Any], optimizer: torch.optim.Optimizer | 
             groups[group]["tensors"] = sorted({*groups[group]["tensors"], *tensors})
             shards["optimizer"] |= _optimizer_shards(number, shard, tensors)
         for saved, live in zip(groups, optimizer.param_groups, strict=True):
-            saved["settings"] = {name: value for name, value in live.items() if name not in ("params", "param_names")}
+            saved["settings"] = {name: _on_host(v) for name, v in live.items() if name not in ("params", "param_names")}
         common = {"groups": groups}
     with compat.saving_in_this_process():
         dist_checkpointing.save(shards, str(directory))
     return common
+
+
+def _on_host(value: object) -> object:
+    # A fused optimizer keeps `step` on its GPU, to which every rank would otherwise load it.
+    return value.cpu() if isinstance(value, Tensor) else value
 
 
 def load_weights(directory: Path, chunks: list[Any], strict: bool) -> None:
@@ -88,7 +93,7 @@ def load_optimizer(directory: Path, chunks: list[Any], optimizer: torch.optim.Op
     loaded = dist_checkpointing.load({"optimizer": wanted}, str(directory)).get("optimizer", {})
     state = optimizer.state_dict()
     for saved, live in zip(groups, state["param_groups"], strict=True):
-        live.update(saved["settings"])
+        live.update({name: _beside(value, live.get(name)) for name, value in saved["settings"].items()})
     ids = {id(p): i for i, p in enumerate(p for group in optimizer.param_groups for p in group["params"])}
     for number, (group, stepped, _) in enumerate(pairs):
         tensors = {name: loaded[f"{number}.{name}"] for name in groups[group]["tensors"]}
@@ -98,6 +103,10 @@ def load_optimizer(directory: Path, chunks: list[Any], optimizer: torch.optim.Op
         if tensors or scalars:
             state["state"][ids[id(stepped)]] = tensors | scalars
     optimizer.load_state_dict(state)
+
+
+def _beside(value: object, live: object) -> object:
+    return value.to(live.device) if isinstance(value, Tensor) and isinstance(live, Tensor) else value
 
 
 def _model_shards(chunks: list[Any]) -> dict[str, Any]:

@@ -79,6 +79,7 @@ def rank_of(model: Any) -> Rank:
         sequence_parallel=config.sequence_parallel,
         mtp_stage=(vp or 0) * sizes["pp"] + places["pp"] if getattr(model, "mtp_process", False) else None,
         fixed_shapes=sizes["pp"] > 1 and not config.variable_seq_lengths,
+        token_multiple=compat.token_multiple(config),
     )
     return Rank(topology, vp=vp or 0, device=None, **places)
 
@@ -89,6 +90,10 @@ def cp_group() -> Any:
 
 def dp_cp_group() -> Any:
     return parallel_state.get_data_parallel_group(with_context_parallel=True)
+
+
+def first_pipeline_rank() -> int:
+    return parallel_state.get_pipeline_model_parallel_first_rank()
 
 
 def virtual_size() -> int:

@@ -13,12 +13,14 @@ import torch
 from nemo_datastep import live
 from nemo_datastep._values import hyperparameter
 from nemo_datastep.errors import BatchError
-from nemo_datastep.step import tree
-from nemo_datastep.step.describe import Signature, signature
+from nemo_datastep.step import jagged, own_move, tree
 from nemo_datastep.step.field import Field
 from nemo_datastep.step.layout import SPLITS
 from nemo_datastep.step.move import deliver
+from nemo_datastep.step.names import NONE, Signature, signature
 from nemo_datastep.step.plan import Plan
+from nemo_datastep.step.share import carry
+from nemo_datastep.step.targets import READINGS
 from nemo_datastep.topology import Rank
 
 PROFILER_RANGE = "nemo_datastep.data_step"
@@ -55,16 +57,21 @@ class DataStep:
     split: "zigzag" (Megatron's layout), "contiguous", or `None` when the model cuts for itself.
     pad: whether to pad to the length that the layout needs. If not, such a batch is refused.
     required: keys that every batch must have; "a|b" means either.
+    labels: "shifted" if `labels[i]` is the target at position i, "unshifted" if that is `labels[i + 1]`.
+        "auto" goes by the names, and refuses values that plainly say otherwise.
     """
 
     fields: dict[str, Any] = dataclasses.field(default_factory=dict)
     split: str | None = "zigzag"
     pad: bool = True
     required: tuple[str, ...] = ()
+    labels: str = dataclasses.field(default="auto", kw_only=True)  # subclasses have positional fields after it
 
     def __post_init__(self) -> None:
         if self.split is not None and self.split not in SPLITS:
             raise ValueError(f"DataStep(split={self.split!r}): use one of {SPLITS}, or None.")
+        if self.labels not in READINGS:
+            raise ValueError(f"DataStep(labels={self.labels!r}): use one of {READINGS}.")
         fields = {str(key): _as_field(key, value) for key, value in self.fields.items()}
         required = (self.required,) if isinstance(self.required, str) else tuple(self.required)
         object.__setattr__(self, "fields", fields)
@@ -99,13 +106,29 @@ class DataStep:
         (masks, positions, boundaries) do not travel through the pipeline, so every stage makes its
         own. Derive those from `raw`, which is whole on every rank, or from keys with `on="all"`.
         """
-        values = tree.leaves(raw)
-        pieces, unneeded, added, layout = self._plan(signature(values), rank).work(values)
-        for path in unneeded:
+        movers: list[tree.Path] = []
+        values, added = tree.leaves(raw, movers=movers), []
+        plan, scope = self._plan(signature(values), rank), live.current_scope()
+        if plan.flattens:
+            flat = jagged.flattened(values, plan.entries, plan.texts)
+            added = [path for path in flat if path not in values]
+            values |= flat
+            plan = self._plan(signature(values), rank)
+        travels = scope is not None and scope.carried is not None
+        work = plan.work(values, travels)
+        pieces, added = work.pieces, added + work.added
+        for path in work.unneeded:
             values[path] = None
-        deliver(values, pieces, rank.device)
-        if (scope := live.current_scope()) is not None:
-            scope.layout = layout
+        device = rank.device or ("cuda" if torch.cuda.is_available() else None)
+        if movers:
+            movers, pieces = own_move.divide(movers, plan.entries, work, added)
+        deliver(values, pieces, device)
+        if scope is not None:
+            scope.layout = work.layouts.get("")
+        if travels or self.labels != "auto":
+            carry(work.descriptions, plan.layouts_of_texts(work), rank.cp, values)
+        for path in movers:
+            values[path] = own_move.moved(raw, path, values, device)
         return tree.rebuild(raw, values, added)
 
     def extend(self, fields: Mapping[str, Field] | None = None, **changes: Any) -> DataStep:
@@ -117,12 +140,12 @@ class DataStep:
         @functools.lru_cache(maxsize=_CACHED_PLANS)
         def plan(leaves: Signature, rank: Rank) -> Plan:
             self._check_required(leaves)
-            return Plan(self.fields, self.split, self.pad, leaves, rank)
+            return Plan(self.fields, self.split, self.pad, self.labels, leaves, rank)
 
         return plan
 
     def _check_required(self, leaves: Signature) -> None:
-        paths = [path for path, _, kind in leaves if kind != "None"]
+        paths = [path for path, _, kind in leaves if kind != NONE]
         present = {key for path in paths for key in (*path, tree.dotted(path))}
         if missing := [key for key in self.required if present.isdisjoint(key.split("|"))]:
             lacks = ", ".join(" or ".join(map(repr, key.split("|"))) for key in missing)
@@ -133,7 +156,7 @@ class DataStep:
             )
 
     def __hash__(self) -> int:
-        return hash((frozenset(self.fields.items()), self.split, self.pad, self.required))
+        return hash((frozenset(self.fields.items()), self.split, self.pad, self.required, self.labels))
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_plan"}

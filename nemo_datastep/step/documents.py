@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from nemo_datastep.errors import BatchError
-from nemo_datastep.step import field as names
+from nemo_datastep.step import names
+from nemo_datastep.step.host import on_host
 from nemo_datastep.step.tree import Leaves, Path, dotted, name_of
 
 
@@ -26,10 +28,17 @@ class Documents:
     real: np.ndarray
     has_tail: bool = False
 
+    @property
+    def starts(self) -> np.ndarray:
+        return self.lengths.cumsum() - self.lengths
 
-def on_host(tensor: Tensor) -> np.ndarray:
-    # The step leaves the host original on what it moves, so that reading it waits for no device.
-    return (tensor if tensor.is_cpu else getattr(tensor, "host_original", tensor).cpu()).numpy()
+    def offsets(self) -> np.ndarray:
+        """How far each slot lies from the start of its document."""
+        return np.arange(self.lengths.sum()) - self.starts.repeat(self.lengths)
+
+    def left(self) -> np.ndarray:
+        """For each slot, how many real tokens its document has from there on: 1 on the last, less on padding."""
+        return self.real.repeat(self.lengths) - self.offsets()
 
 
 def cumulative(lengths: np.ndarray) -> np.ndarray:
@@ -38,16 +47,6 @@ def cumulative(lengths: np.ndarray) -> np.ndarray:
 
 def boundary_keys(values: Leaves) -> dict[Path, Tensor]:
     return {p: v for p, v in values.items() if isinstance(v, Tensor) and name_of(p) in names.BOUNDARIES}
-
-
-def from_positions(positions: Tensor) -> Documents | None:
-    """The documents of one row whose positions restart; `None` if they never do."""
-    row = on_host(positions).reshape(-1)
-    starts = np.flatnonzero(row[1:] <= row[:-1]) + 1
-    if not len(starts):
-        return None
-    lengths = np.diff(starts, prepend=0, append=len(row))
-    return Documents(lengths, lengths)
 
 
 def from_boundaries(values: Leaves, rows: int, length: int) -> Documents:
@@ -146,10 +145,10 @@ def _check_summaries(values: Leaves, keys: dict[Path, Tensor], real: np.ndarray)
                 )
 
 
-def rewritten(values: Leaves, beside: Path, padded: np.ndarray, real: np.ndarray) -> Leaves:
+def rewritten(values: Leaves, beside: Iterable[Path], padded: np.ndarray, real: np.ndarray) -> Leaves:
     """The boundary keys of one row of `padded` documents, in the dialect of `values`.
 
-    A batch known only by its positions gets Hugging Face's keys, in the container at `beside`.
+    A batch without boundaries gets Hugging Face's keys, in each container at `beside`.
     """
     with_padding, without = cumulative(padded), cumulative(real)
     longest, differ = int(padded.max()), not np.array_equal(padded, real)
@@ -157,8 +156,9 @@ def rewritten(values: Leaves, beside: Path, padded: np.ndarray, real: np.ndarray
     new: Leaves = {}
     if not keys:
         template = torch.empty(0, dtype=torch.int32)
-        keys = {(*beside, "cu_seq_lens_q"): template, (*beside, "cu_seq_lens_k"): template}
-        new = {(*beside, "max_length_q"): longest, (*beside, "max_length_k"): longest}
+        for parent in beside:
+            keys |= {(*parent, "cu_seq_lens_q"): template, (*parent, "cu_seq_lens_k"): template}
+            new |= {(*parent, "max_length_q"): longest, (*parent, "max_length_k"): longest}
     present = {name_of(path) for path, value in values.items() if value is not None}
     has_padded_keys = not present.isdisjoint(names.PADDED_BOUNDARIES)
     for path, old in keys.items():

@@ -17,6 +17,12 @@ def length_multiple(topology: Topology, split: str) -> int:
     return math.lcm(chunks, topology.cp * topology.tp if topology.sequence_parallel else 1)
 
 
+def total_multiple(topology: Topology, split: str) -> int:
+    """What a whole row must be a multiple of, so that each rank's tokens also suit its matrix kernels."""
+    ranks = topology.cp * topology.tp if topology.sequence_parallel else topology.cp
+    return math.lcm(length_multiple(topology, split), topology.token_multiple * ranks)
+
+
 def owned_chunks(split: str, cp_size: int, cp_rank: int) -> tuple[int, slice]:
     """How many equal chunks a document is cut into, and the ones that this rank takes."""
     if split == "contiguous" or cp_size == 1:
@@ -45,12 +51,13 @@ class Layout:
 
     @classmethod
     def of(cls, lengths: np.ndarray, topology: Topology, split: str, *, packed: bool = False, rows: int = 1) -> Layout:
-        multiple = length_multiple(topology, split)
-        if split == "zigzag":
-            padded = lengths + -lengths % multiple if np.count_nonzero(lengths % multiple) else lengths
-        else:  # a contiguous cut ignores documents, so only the whole must divide
-            padded = lengths.copy()
-            padded[-1] += -lengths.sum() % multiple
+        multiple, padded = length_multiple(topology, split), lengths
+        if split == "zigzag" and np.count_nonzero(lengths % multiple):
+            padded = lengths + -lengths % multiple
+        # A contiguous cut ignores documents, so there only the whole must divide.
+        if split != "zigzag" or topology.token_multiple > 1:
+            padded = padded.copy()
+            padded[-1] += -padded.sum() % total_multiple(topology, split)
         return cls(split, topology.cp, lengths, padded, packed, rows if packed else 1)
 
     def owned(self, cp_rank: int) -> tuple[np.ndarray, np.ndarray | None]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nemo_datastep.step.cut import ChunkCut, Cut
+from nemo_datastep.step.host import remember
 from nemo_datastep.step.tree import Leaves, Path
 
 ALIGNMENT_BYTES = 64
@@ -18,7 +19,7 @@ DIRECT_BYTES = 256 * 1024
 
 
 class Piece(NamedTuple):
-    """One tensor that the rank needs. `read_later` ones tell where documents end, which the host asks."""
+    """One tensor that the rank needs. The host may want to look at `read_later` ones after the move."""
 
     path: Path
     cut: Cut | None
@@ -27,9 +28,7 @@ class Piece(NamedTuple):
 
 
 def deliver(values: Leaves, pieces: list[Piece], device: str | None) -> None:
-    """Replace each piece's tensor in `values` with the rank's share of it, on `device` as `Rank` names it."""
-    if device is None and torch.cuda.is_available():
-        device = "cuda"
+    """Replace each piece's tensor in `values` with the rank's share of it, on `device` if there is one."""
     cuda = device is not None and device.startswith("cuda")
     if cuda:
         pieces = _send_host_tensors(values, pieces, torch.device(str(device)))
@@ -50,7 +49,9 @@ def _send_host_tensors(values: Leaves, pieces: list[Piece], device: torch.device
         if piece.host or not _is_plain_host_tensor(tensor):
             left.append(piece)
         elif goes_directly(tensor, piece.cut) and tensor.is_pinned():
-            values[piece.path] = _remember(piece, send_directly(tensor, piece.cut, device), tensor)
+            values[piece.path] = send_directly(tensor, piece.cut, device)
+            if piece.read_later and piece.cut is None:
+                remember(values[piece.path], tensor)
         else:
             staged.append(piece)
     if staged:
@@ -59,13 +60,8 @@ def _send_host_tensors(values: Leaves, pieces: list[Piece], device: torch.device
 
 
 def _is_plain_host_tensor(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided and not tensor.requires_grad
-
-
-def _remember(piece: Piece, moved: Tensor, original: Tensor) -> Tensor:
-    if piece.read_later:
-        moved.host_original = original  # type: ignore[attr-defined]
-    return moved
+    dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return dense and tensor.is_cpu and not tensor.requires_grad
 
 
 def _share_bytes(tensor: Tensor, cut: Cut | None) -> int:
@@ -91,26 +87,37 @@ def send_directly(tensor: Tensor, cut: Cut | None, device: torch.device) -> Tens
 
 
 def send_together(values: Leaves, pieces: list[Piece], device: torch.device) -> None:
-    """Cut the pieces straight into one pinned buffer, and send it in one copy."""
-    slots, total = [], 0
+    """Cut the pieces straight into a pinned buffer, and send it in one copy.
+
+    Each dtype has its own, since `torch.save` refuses tensors that read the same memory as different types.
+    """
+    by_dtype: dict[torch.dtype, list[Piece]] = {}
     for piece in pieces:
-        tensor = values[piece.path]
-        slots.append((piece, tensor, total, tuple(tensor.shape) if piece.cut is None else piece.cut.shape))
-        total += -(-_share_bytes(tensor, piece.cut) // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+        by_dtype.setdefault(values[piece.path].dtype, []).append(piece)
+    for dtype, alike in by_dtype.items():
+        _send_in_one_buffer(values, alike, dtype, device)
+
+
+def _send_in_one_buffer(values: Leaves, pieces: list[Piece], dtype: torch.dtype, device: torch.device) -> None:
+    offsets, total = [], 0
+    for piece in pieces:
+        offsets.append(total // dtype.itemsize)
+        total += -(-_share_bytes(values[piece.path], piece.cut) // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
     # torch's pinned allocator takes a buffer back only once the copies that read it have ended.
-    buffer = torch.empty(total, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
-    for piece, tensor, offset, shape in slots:
-        slot = _typed(buffer, offset, shape, tensor.dtype)
-        if piece.cut is None:
-            slot.copy_(tensor)
-        else:
-            piece.cut.copy(tensor, out=slot)
+    buffer = torch.empty(total // dtype.itemsize, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    slots = []
+    for piece, offset in zip(pieces, offsets, strict=True):
+        tensor = values[piece.path]
+        slot = _part(buffer, offset, tensor.shape if piece.cut is None else piece.cut.shape)
+        slots.append(slot.copy_(tensor) if piece.cut is None else piece.cut.copy(tensor, out=slot))
     sent = buffer.to(device, non_blocking=True)
-    for piece, tensor, offset, shape in slots:
-        values[piece.path] = _remember(piece, _typed(sent, offset, shape, tensor.dtype), tensor)
+    for piece, offset, slot in zip(pieces, offsets, slots, strict=True):
+        values[piece.path] = _part(sent, offset, slot.shape)
+        if piece.read_later:
+            remember(values[piece.path], slot)
 
 
-def _typed(buffer: Tensor, offset_bytes: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _part(buffer: Tensor, offset: int, shape: tuple[int, ...]) -> Tensor:
     # Not a view: views share a version counter, so editing one key would spoil another for autograd.
-    tensor = torch.empty(0, dtype=dtype, device=buffer.device)
-    return tensor.set_(buffer.untyped_storage(), offset_bytes // dtype.itemsize, shape)  # type: ignore[call-overload]
+    tensor = torch.empty(0, dtype=buffer.dtype, device=buffer.device)
+    return tensor.set_(buffer.untyped_storage(), offset, shape)  # type: ignore[call-overload]

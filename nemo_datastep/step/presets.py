@@ -43,8 +43,8 @@ t5 = T5Step(
 )
 
 vlm = DataStep(
-    # Every stage finds the image tokens, and the model cuts once it has merged the images in.
-    fields={"tokens": Field(seq_dim=1), "input_ids": Field(seq_dim=1)},
+    # Every stage finds the image tokens for its mask, and the model cuts once it has merged the images in.
+    fields=dict.fromkeys(("tokens", "input_ids", "token_type_ids"), Field(seq_dim=1)),
     split=None,
     required=("tokens|input_ids",),
 )

@@ -14,6 +14,7 @@ from nemo_datastep import live
 from nemo_datastep.errors import BatchError
 from nemo_datastep.step import documents
 from nemo_datastep.step.cut import TokenCut
+from nemo_datastep.step.host import on_host
 from nemo_datastep.step.layout import SPLITS, Layout
 from nemo_datastep.topology import Rank
 
@@ -84,7 +85,7 @@ def _layout(rank: Rank, split: str, length: int | None, cu_seqlens: Tensor | Seq
     if cu_seqlens is None:
         return Layout.of(np.array([length]), rank.topology, split)
     bounds = torch.as_tensor(cu_seqlens)
-    length = length or int(documents.on_host(bounds).max(initial=0))
+    length = length or int(on_host(bounds).max(initial=0))
     found = documents.from_boundaries({("cu_seqlens",): bounds}, 1, length)
     return Layout.of(found.lengths, rank.topology, split, packed=True)
 

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from nemo_datastep.errors import BatchError
-from nemo_datastep.step import field as names
-from nemo_datastep.step import huggingface, tree
+from nemo_datastep.step import names, tree
 from nemo_datastep.step.data_step import DataStep, unwrap
-from nemo_datastep.step.describe import Entry
+from nemo_datastep.step.description import Description, describe
 from nemo_datastep.step.documents import Documents
+from nemo_datastep.step.field import IGNORE_INDEX, Field
 from nemo_datastep.step.layout import Layout
-from nemo_datastep.step.packed_params import documents_of
+from nemo_datastep.step.names import Entry
+from nemo_datastep.step.share import Share
+from nemo_datastep.step.targets import shift_labels
 from nemo_datastep.testing import trace
 from nemo_datastep.testing.resumes import same
 from nemo_datastep.testing.trace import Anchor, Run, Step
@@ -58,6 +60,7 @@ class Audit:
     def __init__(self, step: Step, item: Any, topology: Topology, split: str | None = _OWN_SPLIT) -> None:
         self._step, self._topology, self._fields = step, topology, trace.fields_of(step)
         self._split = (step.split if isinstance(step, DataStep) else "zigzag") if split is _OWN_SPLIT else split
+        self._labels = step.labels if isinstance(step, DataStep) else "auto"
         self._found: dict[tuple[str, str], Fault] = {}
         self.tensors: dict[Rank, list[Entry]] = {}
         self.last_stage: dict[int, Run] = {}
@@ -65,6 +68,7 @@ class Audit:
         self.anchors: dict[str, Anchor] = {}
         self.layout: Layout | None = None  # of the main sequence, if the step follows it
         self.documents: Documents | None = None
+        self.descriptions: list[Description] = []  # of the plain process's result
         self.whole = self._run(item, Rank())
         if self.whole is not None:
             self._audit(item, self.whole)
@@ -92,7 +96,7 @@ class Audit:
         self._check_dropped(trace.entries_of(tree.leaves(unwrap(item)), self._fields), entries, whole)
         variants = [(item, whole)]
         try:
-            self.documents = (documents_of(whole.batch) or (None,))[0]
+            self.documents, self.descriptions = Share(whole.batch).part.documents, self._describe(whole.values)
             if self._split is not None:
                 self.anchors, numbered = trace.anchors_of(entries), trace.probe(item, self._fields)
                 if (numbered_whole := self._run(numbered, Rank())) is not None:
@@ -101,7 +105,7 @@ class Audit:
         except BatchError as error:
             self._report("raises", "", str(error))
         for number, (given, expected) in enumerate(variants):
-            values = self._with_hugging_face_keys(expected.values)
+            values = self._with_model_inputs(expected.values)
             for rank in trace.kinds_of_rank(self._topology):
                 if (run := self._run(given, rank)) is None:
                     continue
@@ -114,6 +118,12 @@ class Audit:
             self._check_label_shift(whole.values)
             if self._topology.tp > 1:
                 self._check_tp_peers(item)
+
+    def _describe(self, values: tree.Leaves) -> list[Description]:
+        try:
+            return describe(values, self._fields, self._labels)
+        except BatchError:  # boundaries that only the model can read
+            return []
 
     def _check_dropped(self, given: list[Entry], returned: list[Entry], whole: Run) -> None:
         if given and not returned:
@@ -136,24 +146,25 @@ class Audit:
     def _check_routing(self, entries: list[Entry]) -> None:
         has = {rank: {entry.path for entry in own} for rank, own in self.tensors.items()}
         for entry in entries:
-            field, declared = entry.field, entry.field is not names.CONVENTIONS.get(entry.name, names.UNKNOWN)
+            field, declared = entry.field, entry.declared
             # Only the embedding reads plain positions and images; where else they go is the step's business.
             if not declared and (entry.name in names.MEDIA or (entry.name in names.POSITIONS and len(entry.shape) < 3)):
-                field = names.Field(on=("first", "mtp"))
+                field = Field(on=("first", "mtp"))
             lacking = [rank for rank in has if field.needed_on(rank) and entry.path not in has[rank]]
             if lacking and (field is not names.UNKNOWN or len(lacking) == len(has)):
                 self._report("missing", entry.path, f"is needed on rank {lacking[0]}, which does not get it.")
 
     def _check_label_shift(self, whole: tree.Leaves) -> None:
-        for parent in _hugging_face_parents(whole):
-            labels, piece = whole[(*parent, "labels")], self.last_stage[0].values
-            unshifted = ((labels == whole[(*parent, "input_ids")]) | (labels == names.IGNORE_INDEX)).all()
-            is_cut = (
-                self._topology.cp > 1 and getattr(piece.get((*parent, "labels")), "shape", labels.shape) != labels.shape
-            )
-            path = (*parent, "shift_labels")
-            if unshifted and is_cut and (*parent, "loss_mask") not in whole and piece.get(path) is None:
-                self._report("missing", path, "is needed: the model would shift 'labels' after the cut.")
+        for description in self.descriptions:
+            keys, piece = description.keys, self.last_stage[0].values
+            tensors, own = keys.pick(whole), keys.pick(piece)
+            labels, tokens = tensors.per_token(tensors.labels), tensors.per_token(tensors.tokens)
+            if description.targets.shifted or labels is None or tokens is None or own.labels is None:
+                continue
+            unshifted = ((labels == tokens) | (labels == IGNORE_INDEX)).all()
+            is_cut = self._topology.cp > 1 and own.labels.shape != labels.shape
+            if unshifted and is_cut and own.shift_labels is None and keys.shift_labels:
+                self._report("missing", keys.shift_labels, "is needed: the model would shift 'labels' after the cut.")
 
     def _follow_tokens(self, numbered: Any, whole: Run) -> None:
         for sequence, anchor in self.anchors.items():
@@ -202,13 +213,16 @@ class Audit:
                 return
         self.layout = layout if not sequence else self.layout
 
-    def _with_hugging_face_keys(self, values: tree.Leaves) -> tree.Leaves:
+    def _with_model_inputs(self, values: tree.Leaves) -> tree.Leaves:
         """A step may add these under CP alone, so the plain process's result has nothing to compare them with."""
-        added = {}
-        for parent in _hugging_face_parents(values):
-            labels = values[(*parent, "labels")]
-            added[(*parent, "shift_labels")] = huggingface.shifted(labels.long(), self.documents)
-            added[(*parent, "position_ids")] = huggingface.positions(labels.shape, self.documents)
+        added: tree.Leaves = {}
+        for description in self._describe(values):
+            keys, rows, tensors = description.keys, description.rows, description.keys.pick(values)
+            if keys.hugging_face and keys.shift_labels and (labels := tensors.per_token(tensors.labels)) is not None:
+                wide = tensors._replace(labels=labels.long())
+                added[keys.shift_labels] = shift_labels(wide, rows, description.targets.shifted)
+                if keys.positions:
+                    added[keys.positions] = torch.from_numpy(rows.positions(counting_padding=True))
         return added | {path: value for path, value in values.items() if value is not None}
 
     def _compare(self, expected: tree.Leaves, run: Run, rank: Rank) -> None:
@@ -234,7 +248,7 @@ class Audit:
                 self._report("cut metadata", entry.path, f"{shapes}, but it must stay as it is.")
             elif (
                 per_token
-                and entry.name == "loss_mask"
+                and entry.name == names.WEIGHTS
                 and self.places
                 and piece.double().sum() > _real_sum(piece, self.places, entry, rank)
             ):
@@ -264,14 +278,9 @@ class Audit:
         return False
 
 
-def _hugging_face_parents(values: tree.Leaves) -> list[tree.Path]:
-    shapes = {path: value.shape for path, value in values.items() if isinstance(value, Tensor) and value.ndim == 2}
-    return [p[:-1] for p in shapes if p[-1:] == ("labels",) and shapes.get((*p[:-1], "input_ids")) == shapes[p]]
-
-
 def _documents_or_none(run: Run) -> Documents | None:
     try:
-        return (documents_of(run.batch) or (None,))[0]
+        return Share(run.batch).part.documents
     except BatchError:
         return None
 

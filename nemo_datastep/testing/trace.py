@@ -13,11 +13,11 @@ from torch import Tensor
 
 from nemo_datastep import testing
 from nemo_datastep.feed.randomness import OwnRandomness
-from nemo_datastep.step import describe, tree
-from nemo_datastep.step import field as names
+from nemo_datastep.step import axes, names, tree
 from nemo_datastep.step.data_step import DataStep, is_pure, unwrap
-from nemo_datastep.step.describe import Entry
+from nemo_datastep.step.description import flat_texts
 from nemo_datastep.step.field import Field
+from nemo_datastep.step.names import Entry
 from nemo_datastep.testing.resumes import first_difference, snapshot
 from nemo_datastep.topology import Rank, Topology
 
@@ -37,14 +37,19 @@ def run_as(step: Step, item: Any, rank: Rank) -> Run:
     rank = replace(rank, device="cpu")
     if is_pure(step):  # it changes no input, which spares a copy of the batch for each of many ranks
         result = step(iter([item]), rank=rank)  # type: ignore[call-arg]
-        return Run(result, tree.leaves(result), None)
+        return Run(result, leaves_of(result, fields_of(step)), None)
     given = copy.deepcopy(item)
     before = snapshot(unwrap(given))
     with testing.as_rank(rank), OwnRandomness(0, watched=False):
         result = step(iter([given]))
     if isinstance(result, ValuesView):  # as Megatron-LM's get_batch returns it
         result = tuple(result)
-    return Run(result, tree.leaves(result), first_difference(tree.leaves(unwrap(given)), before))
+    return Run(result, leaves_of(result, fields_of(step)), first_difference(tree.leaves(unwrap(given)), before))
+
+
+def leaves_of(batch: object, fields: Mapping[str, Field]) -> tree.Leaves:
+    """With jagged texts as one row, which is how they are cut."""
+    return flat_texts(tree.leaves(batch), fields)[0]
 
 
 def kinds_of_rank(topology: Topology) -> list[Rank]:
@@ -58,7 +63,7 @@ def fields_of(step: Step) -> Mapping[str, Field]:
 
 
 def entries_of(values: tree.Leaves, fields: Mapping[str, Field]) -> list[Entry]:
-    return [Entry.of(path, v.shape, v.dtype, fields) for path, v in values.items() if isinstance(v, Tensor)]
+    return [entry for entry in names.entries_of(names.signature(values), fields) if entry.is_tensor]
 
 
 @dataclass
@@ -82,36 +87,38 @@ class Anchor:
             return entry.shape[-1:] == (self.length,)
         if entry.is_attention_matrix:
             return entry.shape[-2] == self.length
-        lead = describe.leading_shape(self.entry)
+        lead = axes.leading_shape(self.entry)
         return entry is self.entry or entry.shape[: len(lead)] == lead
 
 
 def anchors_of(entries: list[Entry]) -> dict[str, Anchor]:
     anchors = {}
     for sequence in dict.fromkeys(entry.field.sequence for entry in entries):
-        if model := describe.reference([entry for entry in entries if entry.field.sequence == sequence]):
-            rows, length = model.extent
-            anchors[sequence] = Anchor(model, rows, length, describe.sequence_dim(model))
+        if model := axes.reference([entry for entry in entries if entry.field.sequence == sequence]):
+            rows, length = axes.extent(model)
+            anchors[sequence] = Anchor(model, rows, length, axes.sequence_dim(model))
     return anchors
 
 
 def probe(item: Any, fields: Mapping[str, Field]) -> Any:
     """The batch with a different number, from 1, for each token, in every key that merely carries values."""
     raw = unwrap(item)
-    values = tree.leaves(raw)
+    given, values = tree.leaves(raw), leaves_of(raw, fields)
     entries = entries_of(values, fields)
     for anchor in anchors_of(entries).values():
         for entry in filter(anchor.is_per_token, entries):
-            if entry is anchor.entry or entry.name not in names.POSITIONS + names.MASKS:
+            if entry is anchor.entry or entry.name not in (*names.POSITIONS, *names.MASKS, names.DOCUMENT_NUMBERS):
                 dim = anchor.dim if entry is anchor.entry else min(anchor.dim, 1)
                 shape = [1] * len(entry.shape)
                 shape[0], shape[dim] = anchor.rows, anchor.length
-                dtype = torch.float64 if entry.dtype.is_floating_point else torch.int64
+                dtype = torch.float64 if values[entry.path].is_floating_point() else torch.int64
                 numbers = torch.arange(1, 1 + anchor.rows * anchor.length, dtype=dtype)
+                if entry.name in names.LABELS:  # neither the tokens nor the next ones, so that any reading fits
+                    numbers += 2
                 if entry.dtype == torch.bool:  # a pattern with no period, so that every wrong cut shows
                     numbers = (numbers * 0.618034 % 1) < 0.5
                 values[entry.path] = numbers.view(shape).expand(entry.shape).contiguous()
-    numbered = tree.rebuild(raw, values)
+    numbered = tree.rebuild(raw, values, [path for path in values if path not in given])
     return numbered if raw is item else (numbered, *item[1:])
 
 

@@ -1,0 +1,53 @@
+"""Tie the embedding of multi-token prediction (MTP) on a stage of its own to the first stage's.
+
+megatron-core ties the first stage to the last, unless it is told of others when its groups are made,
+which is before there is a model to ask.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from nemo_datastep.errors import LayoutError
+from nemo_datastep.feed.peers import Peers, on_every_rank
+from nemo_datastep.megatron import state
+from nemo_datastep.megatron.chunks import Chunk, has_standalone_mtp
+
+
+class TiedEmbedding:
+    """The copies of the word embedding on the processes that hold one. Every rank must build this."""
+
+    def __init__(self, chunks: Sequence[Chunk], peers: Peers) -> None:
+        self._weights = [chunk.shared_embedding_or_output_weight() for chunk in chunks if _holds_a_copy(chunk)]
+        holders: dict[int, list[int]] = {}
+        for rank, (pipeline, holds) in enumerate(peers.gather((state.first_pipeline_rank(), bool(self._weights)))):
+            holders.setdefault(pipeline, []).extend([rank] if holds else [])
+        self._group, _ = dist.new_subgroups_by_enumeration(list(holders.values()))
+        for weight in self._weights:
+            dist.broadcast(weight.data, state.first_pipeline_rank(), self._group)
+
+    @torch.no_grad()
+    def sum_gradients(self) -> None:
+        for weight in self._weights:
+            if weight.requires_grad:
+                dist.all_reduce(weight.main_grad, group=self._group)
+
+
+def _holds_a_copy(chunk: Chunk) -> bool:
+    tied_output = chunk.post_process and chunk.share_embeddings_and_output_weights
+    return bool(chunk.pre_process or chunk.mtp_process or tied_output)
+
+
+def tie(chunks: Sequence[Chunk], peers: Peers) -> TiedEmbedding | None:
+    config = chunks[0].config
+    learned = getattr(chunks[0], "position_embedding_type", None) == "learned_absolute"
+    if getattr(config, "mtp_num_layers", None) and config.pipeline_model_parallel_size > 1 and learned:
+        message = (
+            "Under pipeline parallelism, multi-token prediction gets a table of learned positions that nothing "
+            "ties to the first stage's. Use position_embedding_type='rope', or pp=1."
+        )
+        raise on_every_rank(LayoutError(message))
+    return TiedEmbedding(chunks, peers) if has_standalone_mtp(config) else None
