@@ -16,6 +16,14 @@ from nemo_datastep.megatron.chunks import sharded_state
 VOCAB = 64
 
 
+class Norm(torch.nn.LayerNorm):
+    """megatron-core's plain norm refuses sequence parallelism, which only needs this mark."""
+
+    def __init__(self, config, hidden_size, eps, **_):
+        super().__init__(hidden_size, eps)
+        self.weight.sequence_parallel = self.bias.sequence_parallel = config.sequence_parallel
+
+
 def tiny_gpt(spec=None, model=None, **settings):
     base = {"num_layers": 4, "hidden_size": 16, "num_attention_heads": 2, "init_method_std": 0.3}
     config = transformer_config(**base | {"hidden_dropout": 0.0, "attention_dropout": 0.0} | settings)

@@ -10,7 +10,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, g
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import multi_token_prediction
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
-from models import VOCAB, assert_same_shards, loader, microbatch, shards, tiny_gpt
+from models import VOCAB, Norm, assert_same_shards, loader, microbatch, shards, tiny_gpt
 from processes import alone, on_ranks
 from torch.utils.data import default_collate
 
@@ -72,14 +72,6 @@ CASES = {
     "flattened": lambda: [{"input_ids": text(9, 2), "labels": text(9, 2), "position_ids": torch.arange(9)[None] % 5}],
     "not flattened": lambda: [{"input_ids": part, "labels": part} for part in text(9, 2).split(5, 1)],
 }
-
-
-class Norm(torch.nn.LayerNorm):
-    """megatron-core's plain norm refuses sequence parallelism, which only needs this mark."""
-
-    def __init__(self, config, hidden_size, eps, **_):
-        super().__init__(hidden_size, eps)
-        self.weight.sequence_parallel = self.bias.sequence_parallel = config.sequence_parallel
 
 
 def with_own_norms(config):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from batches import CP2, cut, gpt_batch, ids, row
-from processes import python
+from processes import ROOT, python
 
 from nemo_datastep import BatchError, DataStep, Field, LayoutError, Topology, default_data_step
 
@@ -242,3 +242,9 @@ def test_patched_getters_of_parallel_state_are_followed_and_a_blank_mock_is_refu
     with patch("megatron.core.parallel_state"), pytest.raises(LayoutError, match="as_rank"):
         tokens()
     assert tokens() == ids().tolist()
+
+
+def test_one_module_knows_the_keys_by_name():
+    sources = {path.name: path.read_text() for path in (ROOT / "nemo_datastep").rglob("*.py")}
+    del sources["presets.py"]  # declarations, as a user would write them
+    assert [name for name, text in sources.items() if '"input_ids"' in text or '"loss_mask"' in text] == ["names.py"]

@@ -140,7 +140,7 @@ def _check_finite(path: tree.Path, tensor: Tensor, may_be_infinite: bool) -> Non
         return
     # One pass that makes no copy: a NaN or an infinity anywhere shows in the extremes.
     low, high = map(float, (tensor.float() if tensor.element_size() == 1 else tensor).aminmax())
-    if math.isnan(low + high) if may_be_infinite else not (math.isfinite(low) and math.isfinite(high)):
+    if math.isnan(low) if may_be_infinite else not (math.isfinite(low) and math.isfinite(high)):
         numbers = on_host(tensor)
         _refuse(
             path, numbers, np.isnan(numbers) if may_be_infinite else ~np.isfinite(numbers), "is not finite", "finite"

@@ -12,7 +12,6 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-import torch
 import torch.distributed as dist
 from megatron import core
 from torch import Tensor
@@ -74,8 +73,8 @@ def mend_router(router: Any) -> None:
     """Before 0.20, a router's losses shrink as CP and TP grow, and its expert bias fails on padding."""
     gating_without_transformer_engine()
     mends: dict[str, Callable[..., object]] = {}
-    if router.tp_cp_group.size() > 1 and _RELEASE < (0, 20):
-        mends["attach_and_log_load_balancing_loss"] = _attach_balance_loss
+    if router.is_aux_loss_enabled() and _RELEASE < (0, 20):
+        mends["routing"] = _route
     if router.tp_cp_group.size() > 1 and _RELEASE < (0, 19):
         mends["apply_z_loss"] = _apply_z_loss
     if ROUTER_TAKES_PADDING and _RELEASE < (0, 20):
@@ -84,17 +83,24 @@ def mend_router(router: Any) -> None:
         setattr(router, name, functools.partial(mend, router))
 
 
-def _attach_balance_loss(
-    router: Any, probs: Tensor, coeff: float, loss: Tensor, *args: object, **kwargs: Any
-) -> Tensor:
-    # A rank holds its part of the whole row's loss, which weighs as much as the whole row's tokens.
-    own = kwargs.get("valid_token_count")
-    tokens = torch.zeros((), device=probs.device) + (len(probs) if own is None else own)
-    dist.all_reduce(tokens, group=router.tp_cp_group)
-    with patch.object(router, "calculate_per_token_loss", False):  # the log divides by the coefficient
-        return type(router).attach_and_log_load_balancing_loss(
-            router, probs, coeff * tokens, loss * tokens, *args, **kwargs
-        )
+def _route(router: Any, logits: Tensor, **options: Tensor | None) -> object:
+    """A rank holds its part of the whole rows' balance loss, which must weigh as much as all their tokens.
+
+    The router's own count is of its rank alone or, given a mask, of all the ranks that it reduces over.
+    """
+    mask, (length, rows) = options.get("padding_mask"), logits.shape[:2]
+    tokens: Tensor | int = length * rows * router.tp_cp_group.size()
+    if mask is not None:
+        dist.all_reduce(tokens := (~mask).sum(), group=router.tp_cp_group)
+
+    def attach(probs: Tensor, coeff: float, loss: Tensor, name: str, *args: object, **kwargs: object) -> Tensor:
+        weight = tokens / rows if name.startswith("seq_") and ROUTER_TAKES_PADDING else tokens  # as on one rank
+        own = type(router).attach_and_log_load_balancing_loss
+        with patch.object(router, "calculate_per_token_loss", False):
+            return own(router, probs, coeff * weight, loss * weight, name, *args, **kwargs)  # it logs loss / coeff
+
+    with patch.object(router, "attach_and_log_load_balancing_loss", attach):
+        return type(router).routing(router, logits, **options)
 
 
 def _apply_z_loss(router: Any, *args: object, **kwargs: object) -> Tensor:

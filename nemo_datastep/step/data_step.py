@@ -125,7 +125,7 @@ class DataStep:
         deliver(values, pieces, device)
         if scope is not None:
             scope.layout = work.layouts.get("")
-        if travels or self.labels != "auto":
+        if work.descriptions:
             carry(work.descriptions, plan.layouts_of_texts(work), rank.cp, values)
         for path in movers:
             values[path] = own_move.moved(raw, path, values, device)

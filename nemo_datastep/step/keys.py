@@ -72,7 +72,7 @@ class Keys:
 
     @property
     def has_ids(self) -> bool:
-        return self.tokens is not None and name_of(self.tokens) in ("tokens", "input_ids")
+        return self.tokens is not None and name_of(self.tokens) in names.GPT_INPUTS
 
     @functools.cached_property
     def paths(self) -> tuple[Path | None, ...]:
@@ -121,7 +121,7 @@ def _first(named: _Named, candidates: Iterable[str]) -> Entry | None:
 
 
 def _lend_targets(texts: list[_Named]) -> None:
-    """Targets in a container without tokens, as in ({"input_ids": ...}, {"labels": ...}), are the main text's."""
+    """Targets in a container without tokens, as in a pair of inputs and targets, are the main text's."""
     main = next((named for named in texts if _first(named, names.INPUTS)), None)
     if main is None or ("labels" in main and _first(main, names.HUGGING_FACE_INPUTS)):
         return
@@ -145,7 +145,7 @@ def _keys(parent: Path, prefix: str, named: _Named, boundaries: Path | None) -> 
 
     labels, weighted = path("labels"), names.WEIGHTS in own and own[names.WEIGHTS].is_tensor
     hugging_face = tokens is not None and (
-        tokens.name in names.HUGGING_FACE_INPUTS or (not weighted and "input_ids" in own)
+        tokens.name in names.HUGGING_FACE_INPUTS or (not weighted and names.HUGGING_FACE_IDS in own)
     )
     media = next((entry.path for name, entry in named.items() if name in names.MEDIA and entry.is_tensor), None)
     return Keys(

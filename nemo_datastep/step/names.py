@@ -15,7 +15,9 @@ from torch import Tensor
 from nemo_datastep.step.field import Field
 from nemo_datastep.step.tree import Leaves, Path, dotted, is_block_mask, name_of
 
-HUGGING_FACE_INPUTS = ("input_ids", "inputs_embeds")
+HUGGING_FACE_IDS = "input_ids"
+HUGGING_FACE_INPUTS = (HUGGING_FACE_IDS, "inputs_embeds")
+GPT_INPUTS = ("tokens", HUGGING_FACE_IDS)
 INPUTS = ("tokens", *HUGGING_FACE_INPUTS, "input", "text")
 TOKENS = (*INPUTS, "token_type_ids", "types")
 IDS = ("tokens", "input_ids", "input", "text", "text_enc", "text_dec")

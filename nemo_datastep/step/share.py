@@ -28,8 +28,8 @@ from nemo_datastep.step.tree import Leaves
 
 _ROW_ROLES = ("positions", "mask", "document_numbers", "boundaries")
 
-# What a step with declared labels said of them, for hosts that give a microbatch no scope.
-_by_labels = WeakIdKeyDictionary()
+# For hosts that give a microbatch no scope: what the step decided, by the tensors that it gave.
+_by_tensor = WeakIdKeyDictionary()
 
 _CUT_WITHOUT_BOUNDARIES = (
     "The rows hold several documents, but the data step cut them over CP without boundaries, so the documents "
@@ -147,9 +147,12 @@ def carry(descriptions: Iterable[Description], layouts: dict[Keys, Layout], cp_r
         carried = Carried(part, targets, _flat(keys.pick(values)))
         if scope is not None and scope.carried is not None:
             scope.carried.append(carried)
-        elif keys.labels and isinstance(labels := values[keys.labels], Tensor):
-            values[keys.labels] = labels = labels.view_as(labels)  # the input's own tensor may go to other steps
-            _by_labels[labels] = carried
+            continue
+        for path in (keys.labels, keys.positions, keys.mask, keys.document_numbers):
+            if path and isinstance(tensor := values.get(path), Tensor) and not tensor.is_nested:
+                if part.layout is None or tensor.ndim != 2:  # the input's own tensor may go to other steps too
+                    values[path] = tensor = tensor.view_as(tensor)
+                _by_tensor[tensor] = carried
 
 
 def _flat(tensors: Tensors) -> Tensors:
@@ -174,8 +177,7 @@ class Share:
         picked, scope = self.keys.pick(self._values), live.current_scope()
         self.tensors = _flat(picked)
         known = list(scope.carried or ()) if scope is not None else []
-        if picked.labels is not None and picked.labels in _by_labels:
-            known.append(_by_labels[picked.labels])
+        known += [_by_tensor[tensor] for tensor in picked if tensor is not None and tensor in _by_tensor]
         tokens, labels = self.tensors.tokens, self.tensors.labels
         self._known: list[Carried] = sorted(
             known, key=lambda k: not (k.gave("tokens", tokens) or k.gave("labels", labels))
@@ -249,7 +251,7 @@ class Share:
     def positions(self) -> Tensor | None:
         """The batch's own, or each token's place in its sample. Padding gets 0, which every table has."""
         part, positions = self.part, self.tensors.positions
-        if not part.rows.positioned and part.is_whole and self.tensors.tokens is not None:
+        if (positions is None or not part.rows.positioned) and part.is_whole and self.tensors.tokens is not None:
             places = torch.from_numpy(part.rows.positions(counting_padding=False))
             positions = to_device(part.cut(places, 0), self.device)
         if positions is None or part.padding is None or positions.shape[-1] != part.padding.shape[-1]:
