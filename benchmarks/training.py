@@ -7,10 +7,12 @@ import time
 import warnings
 from pydoc_data.topics import topics
 
-from benchmarks.timing import spread, table
+from benchmarks.timing import interleaved, spread, table
 from examples.train_gpt import GPT, MICROBATCHES, ROWS, dense_rows
-from nemo_datastep import MegatronStrategy
+from nemo_datastep import Checks, MegatronStrategy, Rank
 from nemo_datastep.megatron import parallel_run
+from nemo_datastep.step import tree
+from nemo_datastep.step.description import describe
 
 # isort: split
 import lightning as L
@@ -93,6 +95,20 @@ def paired_ratio(slow, fast):
     return f"{statistics.median(a / b for a, b in zip(slow, fast, strict=True)):.3f}"
 
 
+def checks_of_a_step(step):
+    """What looks at the values of every step, timed alone as if no thread read ahead."""
+    batches, checks = iter(DataLoader(DATA, ROWS)), Checks(vocab_size=256)
+    work = {
+        "ids, labels and floats": lambda given: checks.bad_value(given, Rank()),
+        "describing the batches, with the labels' shift": lambda given: [
+            describe(tree.leaves(b), {}, "auto") for b in given
+        ],
+    }
+    times = interleaved(work, lambda _: list(itertools.islice(batches, MICROBATCHES)), 100)
+    rows = [(name, spread(own), f"{statistics.median(own) / step:.2%}") for name, own in times.items()]
+    table("The checks of one step", ["Work", "µs, median (quartiles)", "Of the example's step"], rows)
+
+
 def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -112,3 +128,4 @@ def main():
     bare, ours = list(times.values())[:2]
     rows = [(name, spread(own, 1e3), paired_ratio(own, bare), paired_ratio(own, ours)) for name, own in times.items()]
     table("The example's step", ["Run", "ms, median (quartiles)", "Times the bare loop", "Times the strategy"], rows)
+    checks_of_a_step(statistics.median(ours))

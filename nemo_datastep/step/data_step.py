@@ -115,18 +115,18 @@ class DataStep:
             values |= flat
             plan = self._plan(signature(values), rank)
         travels = scope is not None and scope.carried is not None
-        work = plan.work(values, travels)
-        pieces, added = work.pieces, added + work.added
-        for path in work.unneeded:
+        pieces, unneeded, new, layouts, descriptions = plan.work(values, travels)
+        added += new
+        for path in unneeded:
             values[path] = None
         device = rank.device or ("cuda" if torch.cuda.is_available() else None)
         if movers:
-            movers, pieces = own_move.divide(movers, plan.entries, work, added)
+            movers, pieces = own_move.divide(movers, plan.entries, pieces, unneeded + added)
         deliver(values, pieces, device)
         if scope is not None:
-            scope.layout = work.layouts.get("")
-        if work.descriptions:
-            carry(work.descriptions, plan.layouts_of_texts(work), rank.cp, values)
+            scope.layout = layouts.get("")
+        if descriptions:
+            carry(descriptions, plan.by_text(layouts), rank.cp, values)
         for path in movers:
             values[path] = own_move.moved(raw, path, values, device)
         return tree.rebuild(raw, values, added)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -50,9 +51,9 @@ def describe_texts(
 ) -> list[Description]:
     """Texts of the main sequence that are `cut_together` share their documents."""
     tensors = [keys.pick(values) for keys in texts]
-    slots = None if bounded is None else bounded.lengths.sum()
+    slots = 0 if bounded is None else int(bounded.lengths.sum())
     rows = [
-        read_rows(keys, own, bounded if keys.boundaries and np.prod(own.shape or slots or 0) == slots else None)
+        read_rows(keys, own, bounded if keys.boundaries and math.prod(own.shape or [slots]) == slots else None)
         for keys, own in zip(texts, tensors, strict=True)
     ]
     rows = _with_shared_documents(texts, rows, cut_together)

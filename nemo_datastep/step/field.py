@@ -43,5 +43,6 @@ class Field:
         return (self.on,) if isinstance(self.on, str) else self.on
 
     def needed_on(self, rank: Rank) -> bool:
-        here = {"all": True, "first": rank.is_first, "last": rank.is_last, "mtp": rank.has_mtp}
-        return any(here[place] for place in self._places)
+        places = self._places
+        at_an_end = ("first" in places and rank.is_first) or ("last" in places and rank.is_last)
+        return at_an_end or "all" in places or ("mtp" in places and rank.has_mtp)

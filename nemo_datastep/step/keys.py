@@ -79,8 +79,8 @@ class Keys:
         return tuple(getattr(self, role) for role in Tensors._fields)
 
     def pick(self, values: Leaves) -> Tensors:
-        found = (None if path is None else values.get(path) for path in self.paths)
-        return Tensors._make(value if isinstance(value, Tensor) else None for value in found)
+        found = [values.get(path) if path else None for path in self.paths]
+        return Tensors._make([value if value is None or isinstance(value, Tensor) else None for value in found])
 
 
 def keys_in(values: Leaves) -> tuple[Keys, ...]:

@@ -34,10 +34,11 @@ def deliver(values: Leaves, pieces: list[Piece], device: str | None) -> None:
         pieces = _send_host_tensors(values, pieces, torch.device(str(device)))
     for path, cut, host, _ in pieces:
         share = values[path] if cut is None else cut.copy(values[path])
-        target = "cpu" if host else device
-        if target is not None and not (target == "cpu" and share.is_cpu):
+        if host or device == "cpu":
+            share = share if share.is_cpu else share.cpu()
+        elif device is not None:
             # Only a copy towards CUDA is ordered by a stream; any other must have ended on return.
-            share = share.to(target, non_blocking=cuda and not host)
+            share = share.to(device, non_blocking=cuda)
         values[path] = share
 
 

@@ -79,14 +79,16 @@ Signature = tuple[tuple[Path, tuple[int, ...], torch.dtype | NoTensor], ...]
 
 def signature(values: Leaves) -> Signature:
     """All that the step's decisions depend on, short of the values themselves."""
-    return tuple(
-        [
-            (path, (value.size(0), JAGGED) if value.is_nested else value.shape, value.dtype)
-            if isinstance(value, Tensor)
-            else (path, (), _no_tensor(value))
-            for path, value in values.items()
-        ]
-    )
+    try:
+        return tuple([(p, v.shape, v.dtype) if type(v) is Tensor else _leaf(p, v) for p, v in values.items()])
+    except RuntimeError:  # a strided nested tensor has no shape, and asking each tensor first would slow every step
+        return tuple(_leaf(path, value) for path, value in values.items())
+
+
+def _leaf(path: Path, value: object) -> tuple[Path, tuple[int, ...], torch.dtype | NoTensor]:
+    if not isinstance(value, Tensor):
+        return path, (), _no_tensor(value)
+    return path, (value.size(0), JAGGED) if value.is_nested else value.shape, value.dtype
 
 
 def _no_tensor(value: object) -> NoTensor:

@@ -12,7 +12,6 @@ from nemo_datastep.errors import BatchError
 from nemo_datastep.step import tree
 from nemo_datastep.step.move import Piece
 from nemo_datastep.step.names import UNKNOWN, Entry
-from nemo_datastep.step.plan import Work
 from nemo_datastep.step.tree import Leaves, Path
 
 
@@ -20,17 +19,19 @@ def _containers(path: Path) -> list[Path]:
     return [path[:depth] for depth in range(len(path))]
 
 
-def divide(movers: list[Path], entries: list[Entry], work: Work, added: list[Path]) -> tuple[list[Path], list[Piece]]:
+def divide(
+    movers: list[Path], entries: list[Entry], pieces: list[Piece], dropped_or_added: list[Path]
+) -> tuple[list[Path], list[Piece]]:
     """The movers that hold nothing to cut or route, and the pieces that are left for the step to move.
 
     Known per-token keys stay with the step, which sends them together and can still read them on the host.
     """
-    changed = [*work.unneeded, *added, *(piece.path for piece in work.pieces if piece.cut or piece.host)]
+    changed = [*dropped_or_added, *(piece.path for piece in pieces if piece.cut or piece.host)]
     opened = {container for path in changed for container in _containers(path)}
     closed = {path for path in movers if path not in opened}
     outermost = [path for path in movers if path in closed and closed.isdisjoint(_containers(path))]
     known = {entry.path for entry in entries if entry.field is not UNKNOWN and entry.field.seq_dim is not None}
-    return outermost, [p for p in work.pieces if p.path in known or closed.isdisjoint(_containers(p.path))]
+    return outermost, [p for p in pieces if p.path in known or closed.isdisjoint(_containers(p.path))]
 
 
 def runs_users_code(batch: object) -> bool:

@@ -83,8 +83,8 @@ class Plan:
             descriptions = describe(values, self._fields, self._labels)
         return (self._work or self._decide(values))._replace(descriptions=descriptions)
 
-    def layouts_of_texts(self, work: Work) -> dict[Keys, Layout]:
-        return {keys: work.layouts[keys.sequence] for keys in self._cut_texts if keys.sequence in work.layouts}
+    def by_text(self, layouts: dict[str, Layout]) -> dict[Keys, Layout]:
+        return {keys: layouts[keys.sequence] for keys in self._cut_texts if keys.sequence in layouts}
 
     def _entries_at(self, *paths: Path | None) -> list[Entry]:
         return [self._by_path[path] for path in paths if path in self._by_path]
@@ -193,8 +193,13 @@ class Plan:
 
     def _route(self, entries: Collection[Entry]) -> tuple[list[Entry], list[Path]]:
         """The entries that this rank needs, and the paths of the others."""
-        needed = [entry for entry in entries if entry.field.needed_on(self._rank)]
-        return needed, [entry.path for entry in entries if not entry.field.needed_on(self._rank)]
+        needed, unneeded = [], []
+        for entry in entries:
+            if entry.field.needed_on(self._rank):
+                needed.append(entry)
+            else:
+                unneeded.append(entry.path)
+        return needed, unneeded
 
     def _assign(
         self,

@@ -48,8 +48,11 @@ class Rows:
     def positions(self, *, counting_padding: bool) -> np.ndarray:
         """From 0 in each row or document. A Hugging Face model that gets none counts the padding too."""
         rows, length = self.shape
+        if counting_padding or self.keep is None:
+            places = np.tile(np.arange(length), rows) if self.documents is None else self.documents.offsets()
+            return places.reshape(self.shape)
         lengths = np.full(rows, length) if self.documents is None else self.documents.lengths
-        counted = np.ones(rows * length, dtype=bool) if counting_padding else self.real().ravel()
+        counted = self.real().ravel()
         before = counted.cumsum() - counted
         return (before - before[lengths.cumsum() - lengths].repeat(lengths)).reshape(self.shape)
 
@@ -91,6 +94,9 @@ def _marked_starts(
     keys: Keys, tensors: Tensors, shape: tuple[int, int], mask: np.ndarray | None, keep: np.ndarray | None
 ) -> dict[Path, np.ndarray]:
     """By the key that says so: the slots, counted through all rows, at which a row's further documents start."""
+    numbered = mask is not None and bool(keys.hugging_face or keys.labels) and mask.max() > 1
+    if not numbered and tensors.document_numbers is None and not (keys.hugging_face and tensors.positions is not None):
+        return {}
     slots = None if keep is None else np.flatnonzero(keep)
     counts = np.full(shape[0], shape[1]) if keep is None else keep.sum(axis=1)
     firsts = (counts.cumsum() - counts)[counts > 0]
@@ -105,7 +111,7 @@ def _marked_starts(
         changes[keys.positions] = back = positions[1:] <= positions[:-1]
         if mask is not None or shape[0] > 1:  # only one flat row is sure to be packed wherever it steps back
             back &= (positions <= positions[firsts].repeat(counts[counts > 0]))[1:]
-    if mask is not None and (keys.hugging_face or keys.labels) and mask.max() > 1:
+    if mask is not None and numbered:
         numbers = tokens_only(mask)
         changes[keys.mask] = numbers[1:] != numbers[:-1]
     if (table := tensors.per_token(tensors.document_numbers)) is not None:

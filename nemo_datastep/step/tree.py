@@ -45,38 +45,29 @@ def leaves(batch: Any, *, as_tensors: bool = True, objects: bool = True, movers:
     all that has such a method are added to `movers`, outermost first.
     """
     found: Leaves = {}
-    if type(batch) is dict:
-        _collect(batch.items(), (), found, as_tensors, objects, movers)
-    else:
+    if type(batch) is not dict:
         _visit(batch, (), found, as_tensors, objects, movers)
-    return found
-
-
-def _collect(
-    items: Iterable[tuple[Any, Any]],
-    parent: Path,
-    found: Leaves,
-    as_tensors: bool,
-    objects: bool,
-    movers: list[Path] | None,
-) -> None:
-    if len(parent) > _MAX_DEPTH:
-        raise BatchError(f"'{dotted(parent[:1])}' contains itself. A batch must be a tree: drop the cycle.")
-    for key, value in items:
-        path = parent + (key,)  # noqa: RUF005 (twice as quick as unpacking)
+        return found
+    for key, value in batch.items():  # the usual batch, without a further call
         if type(value) is Tensor:
-            found[path] = value
+            found[key,] = value
         else:
-            _visit(value, path, found, as_tensors, objects, movers)
+            _visit(value, (key,), found, as_tensors, objects, movers)
+    return found
 
 
 def _visit(node: Any, path: Path, found: Leaves, as_tensors: bool, objects: bool, movers: list[Path] | None) -> None:
     if movers is not None and _moves_itself(node):
         movers.append(path)
-    if as_tensors and isinstance(node, np.ndarray) and node.dtype.kind in "biufc":
+    if type(node) is Tensor:
+        found[path] = node
+    elif as_tensors and isinstance(node, np.ndarray) and node.dtype.kind in "biufc":
         found[path] = _from_numpy(node)
     elif (children := _items(node, objects)) is not None:
-        _collect(children, path, found, as_tensors, objects, movers)
+        if len(path) > _MAX_DEPTH:
+            raise BatchError(f"'{dotted(path[:1])}' contains itself. A batch must be a tree: drop the cycle.")
+        for key, child in children:
+            _visit(child, (*path, key), found, as_tensors, objects, movers)
     else:
         found[path] = node
 
@@ -126,6 +117,11 @@ def rebuild(node: Any, values: Leaves, added: Iterable[Path] = (), path: Path = 
 
     A value at the path of a container takes the place of all of it.
     """
+    if type(node) is dict and not path and not added and len(values) == len(node):
+        try:  # the usual batch, which is flat
+            return {key: values[key,] for key in node}
+        except KeyError:
+            pass
     by_parent: dict[Path, list[Path]] = {}
     for new in added:
         by_parent.setdefault(new[:-1], []).append(new)
