@@ -192,3 +192,15 @@ def test_a_description_goes_when_its_batch_does(topology):
     del batch
     gc.collect()
     assert kept() is None
+
+
+def test_positions_of_one_axis_mark_documents():
+    raw = {"input_ids": ids(8), "labels": ids(8), "position_ids": torch.arange(8) % 4}
+    assert packed_seq_params(raw).cu_seqlens_q.tolist() == [0, 4, 8]
+    assert row(cut(raw, 1)["input_ids"]) == [1, 2, 5, 6]
+
+
+@pytest.mark.parametrize("inputs", [{"pixel_values": torch.ones(4, 3)}, [{"pixel_values": torch.ones(4, 3)}]])
+def test_nested_media_without_positions_are_not_cut(inputs):
+    with pytest.raises(BatchError, match="no 'position_ids'"):
+        cut({"input_ids": ids(8), "labels": ids(8), "multi_modal_inputs": inputs})

@@ -107,6 +107,12 @@ def test_a_declaration_reaches_labels_in_a_container_of_their_own():
     assert row(targets["shift_labels"]) == [13, 14, 15, 16]
 
 
+@pytest.mark.parametrize("name", ["input_ids", "tokens"])
+def test_masked_padding_is_no_target_under_either_name(name):
+    batch = cut({name: T, "labels": T, "attention_mask": ((T > 10) & (T < 15)).long()}, 0, UNSHIFTED, Topology())
+    assert token_loss(T.float(), batch) == (11 + 12 + 13, 3)
+
+
 def test_what_cannot_be_declared_is_named():
     with pytest.raises(ValueError, match="labels='next'"):
         DataStep(labels="next")
@@ -124,7 +130,14 @@ def by_hand(batches):
 
 
 def direct(chunk, batch):
-    return chunk(batch["tokens"], None, None, labels=batch["labels"])
+    return chunk(batch.get("tokens", batch.get("input_ids")), None, None, labels=batch["labels"])
+
+
+def edited(chunk, batch):
+    labels = batch["labels"]
+    return gpt_forward_step(
+        chunk, batch | {"labels": None if labels is None else labels.masked_fill(labels < 14, -100)}
+    )
 
 
 def refusals(layout):
@@ -146,6 +159,12 @@ def refusals(layout):
             model(iter([CONTRADICTED[3][0]]))
         with pytest.raises(BatchError, match="Pass it 'shift_labels'"):
             MegatronParallel(chunks, data_step=UNSHIFTED, forward_step=direct)(iter([good]))
+        with pytest.raises(BatchError, match="Pass it 'shift_labels'"):
+            MegatronParallel(chunks, forward_step=direct)(iter([{"input_ids": T, "labels": T}]))
+        with pytest.raises(BatchError, match="the change would be lost"):
+            MegatronParallel(chunks, data_step=UNSHIFTED, forward_step=edited)(iter([{"input_ids": T, "labels": T}]))
+        with pytest.raises(BatchError, match="holds negative numbers"):
+            MegatronParallel(chunks)(iter([good | {"attention_mask": -1e4 * (T > 15)}]))
         if rank.topology.cp > 1:
             with pytest.raises(BatchError, match="cut unshifted labels"):
                 own(iter([{"input_ids": T, "labels": T}]))

@@ -71,7 +71,7 @@ def check_labels(chunk: nn.Module, _: tuple[object, ...], inputs: dict[str, Tens
     scope, labels = live.current_scope(), inputs.get("labels")
     for known in (scope.carried or ()) if scope is not None else ():
         if known.gave("labels", labels):
-            if known.targets.declared and not known.targets.shifted:
+            if not known.targets.shifted and (known.targets.declared or known.targets.copies):
                 refuse("GPTModel does not shift its labels. Pass it 'shift_labels', or use gpt_forward_step.")
             elif known.targets.objection and known.targets.shifted:
                 refuse(known.targets.objection)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from nemo_datastep import live
 from nemo_datastep.errors import BatchError
+from nemo_datastep.step import tree
 from nemo_datastep.step.keys import loss_keys
 from nemo_datastep.step.share import Share
 
@@ -18,6 +20,13 @@ def masked_sum(losses: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         raise BatchError(f"The losses are {list(losses.shape)}, and their weights {list(weights.shape)}. {_HOW}")
     weights = weights.float()
     return (losses.float().masked_fill(weights == 0, 0) * weights).sum(), weights.sum()
+
+
+def no_loss(output: object) -> Tensor:
+    """A zero that gives everything behind `output` a gradient of zero, whatever its values."""
+    tensors = [value for value in tree.leaves(output).values() if isinstance(value, Tensor)]
+    zero = torch.zeros((), device=live.current_rank().device, requires_grad=torch.is_grad_enabled())
+    return sum((tensor.flatten()[:0].sum().to(zero.device) for tensor in tensors), zero.clone())
 
 
 def token_loss(output: object, batch: object) -> tuple[Tensor, Tensor]:

@@ -40,6 +40,9 @@ def for_chunk(chunk: nn.Module, share: Share) -> Tensor | None:
             refuse(problem)
         return mask
     # A [B, S] mask is Hugging Face's, in which 0 hides a token.
+    if rows.additive:
+        refuse("'attention_mask' [B, S] holds negative numbers. Give 1 for a token and 0 for padding.")
+        return None
     if isinstance(core, ContextParallelAttention):
         return (mask == 0)[:, None, None]
     # Other cores ignore such a mask or drop causality for it. Causal attention never sees right padding.

@@ -26,12 +26,13 @@ from nemo_datastep.megatron import compat, state
 from nemo_datastep.megatron.adapt import adapt, check_chunks
 from nemo_datastep.megatron.chunks import as_list
 from nemo_datastep.megatron.gpt import gpt_forward_step
-from nemo_datastep.megatron.loss import token_loss
+from nemo_datastep.megatron.loss import no_loss, token_loss
 from nemo_datastep.megatron.microbatches import DataStepFn, Microbatch, Prepared, prepare
 from nemo_datastep.megatron.moe import routers_of
 from nemo_datastep.megatron.shapes import PipelineShapes
 from nemo_datastep.megatron.tying import TiedEmbedding, tie
 from nemo_datastep.step.data_step import default_data_step, unwrap
+from nemo_datastep.step.share import refuse
 
 Data = Iterator[Any] | Sequence[Iterator[Any]]
 Forward = Callable[[nn.Module, Microbatch], Any]
@@ -114,7 +115,11 @@ class MegatronParallel(nn.Module):
         totals = torch.zeros(2, dtype=torch.float64, device=self.device)
 
         def weigh(output: Any, microbatch: Microbatch) -> Tensor:
-            total, count = self.loss(output, microbatch.batch)
+            try:
+                total, count = self.loss(output, microbatch.batch)
+            except BatchError as error:  # the earlier stages wait for a gradient
+                refuse(str(error))
+                return no_loss(output)
             totals[0] += total.detach()
             totals[1] += count
             return total

@@ -126,7 +126,7 @@ class DataStep:
         if scope is not None:
             scope.layout = layouts.get("")
         if descriptions:
-            carry(descriptions, plan.by_text(layouts), rank.cp, values)
+            carry(descriptions, plan.by_text(layouts), rank.cp, values, added)
         for path in movers:
             values[path] = own_move.moved(raw, path, values, device)
         return tree.rebuild(raw, values, added)

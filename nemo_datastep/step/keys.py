@@ -100,6 +100,7 @@ def keys_of(entries: Iterable[Entry]) -> tuple[Keys, ...]:
     """
     places: dict[tuple[Path, str], _Named] = {}
     boundaries = None
+    media: dict[tuple[Path, str], Path] = {}
     for entry in entries:
         if entry.is_tensor and entry.name in names.BOUNDARIES and not entry.prefix:
             boundaries = boundaries or entry.path
@@ -109,10 +110,12 @@ def keys_of(entries: Iterable[Entry]) -> tuple[Keys, ...]:
             if entry.path and isinstance(key := entry.path[at], str):
                 name = entry.name if at == len(entry.path) - 1 else key
                 places.setdefault((entry.path[:at], entry.prefix), {}).setdefault(name, entry)
+                for depth in range(at + 1) if name in names.MEDIA and entry.is_tensor else ():
+                    media.setdefault((entry.path[:depth], entry.prefix), entry.path)
     order = sorted(places, key=lambda place: (len(place[0]), bool(place[1])))
     _lend_targets([places[place] for place in order if not place[1]])
     texts = [place for place in order if _first(places[place], names.INPUTS + names.TARGETS)]
-    return tuple(_keys(*place, places[place], boundaries) for place in texts)
+    return tuple(_keys(*place, places[place], boundaries, media.get(place)) for place in texts)
 
 
 def _first(named: _Named, candidates: Iterable[str]) -> Entry | None:
@@ -132,7 +135,7 @@ def _lend_targets(texts: list[_Named]) -> None:
             main[name] = loose[0].pop(name)
 
 
-def _keys(parent: Path, prefix: str, named: _Named, boundaries: Path | None) -> Keys:
+def _keys(parent: Path, prefix: str, named: _Named, boundaries: Path | None, media: Path | None) -> Keys:
     tokens = _first(named, names.INPUTS)
     sequence = (tokens or _first(named, names.TARGETS) or next(iter(named.values()))).field.sequence
     own = {name: entry for name, entry in named.items() if entry.field.sequence == sequence}
@@ -147,7 +150,6 @@ def _keys(parent: Path, prefix: str, named: _Named, boundaries: Path | None) -> 
     hugging_face = tokens is not None and (
         tokens.name in names.HUGGING_FACE_INPUTS or (not weighted and names.HUGGING_FACE_IDS in own)
     )
-    media = next((entry.path for name, entry in named.items() if name in names.MEDIA and entry.is_tensor), None)
     return Keys(
         parent,
         prefix,

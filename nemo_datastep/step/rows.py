@@ -21,6 +21,7 @@ class Rows:
     packed: attention must keep the documents apart. Otherwise `matrix`, a mask with a row for each
         query, decides what is seen, and documents only end the targets.
     positioned: the batch brought its own positions.
+    additive: its [B, S] mask is one that is added to the scores, which marks nothing.
     """
 
     shape: tuple[int, int] = (0, 0)
@@ -29,6 +30,7 @@ class Rows:
     keep: np.ndarray | None = None
     matrix: Tensor | None = None
     positioned: bool = False
+    additive: bool = False
 
     def real(self) -> np.ndarray:
         """[B, S]: True on tokens, False on padding."""
@@ -74,7 +76,8 @@ def read_rows(keys: Keys, tensors: Tensors, bounded: Documents | None = None, *,
     if shape is None or 0 in shape:
         return Rows(documents=bounded, packed=bounded is not None, positioned=positioned)
     mask = None if (table := tensors.per_token(tensors.mask)) is None else on_host(table)
-    mask = None if mask is None or mask.min() < 0 else mask  # one that is added to the scores marks nothing
+    additive = mask is not None and bool(mask.min() < 0)
+    mask = None if additive else mask
     keep = None if mask is None or mask.all() else mask != 0
     square = tensors.mask is not None and tensors.mask.ndim > 2 and tensors.mask.shape[-1] > 1
     matrix = tensors.mask if square else None
@@ -82,12 +85,12 @@ def read_rows(keys: Keys, tensors: Tensors, bounded: Documents | None = None, *,
     if bounded is not None:
         for path, marked in starts.items():
             _check_against(path, marked, bounded, keys, shape[1])
-        return Rows(shape, bounded, True, keep, matrix, positioned)
+        return Rows(shape, bounded, True, keep, matrix, positioned, additive)
     if not starts:
-        return Rows(shape, None, False, keep, matrix, positioned)
+        return Rows(shape, None, False, keep, matrix, positioned, additive)
     found = _documents(np.concatenate(list(starts.values())), shape, keep)
     has_queries = matrix is not None and matrix.shape[-2] > 1
-    return Rows(shape, found, not has_queries, keep, matrix, positioned)
+    return Rows(shape, found, not has_queries, keep, matrix, positioned, additive)
 
 
 def _marked_starts(
@@ -106,7 +109,11 @@ def _marked_starts(
         return flat if slots is None else flat[slots]
 
     changes: dict[Path | None, np.ndarray] = {}
-    if keys.hugging_face and tensors.positions is not None and tensors.positions.shape in (shape, (1, shape[1])):
+    if (
+        keys.hugging_face
+        and tensors.positions is not None
+        and tensors.positions.shape in (shape, (1, shape[1]), shape[1:])
+    ):
         positions = tokens_only(on_host(tensors.positions))
         changes[keys.positions] = back = positions[1:] <= positions[:-1]
         if mask is not None or shape[0] > 1:  # only one flat row is sure to be packed wherever it steps back

@@ -39,6 +39,10 @@ _CUT_BEFORE_THE_SHIFT = (
     "The data step cut unshifted labels over CP, after which they cannot be shifted. Have default_data_step make "
     "the cut, or add 'shift_labels' before it."
 )
+_CHANGED_AFTER_THE_SHIFT = (
+    "'labels' or 'loss_mask' changed after the data step made 'shift_labels', which are the targets, so the change "
+    "would be lost. Make it before the step, or change 'shift_labels'."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,8 +105,9 @@ class _Given(NamedTuple):
 class Carried:
     """What is known of one text in a rank's batch. It holds for as long as the tensors behind it do."""
 
-    def __init__(self, part: Part, targets: Targets, tensors: Tensors) -> None:
+    def __init__(self, part: Part, targets: Targets, tensors: Tensors, made_shift_labels: bool = False) -> None:
         self.part, self.targets, self._shape = part, targets, tensors.shape
+        self._made_shift_labels = made_shift_labels
         self._given = {
             role: _Given(tensor.detach(), version(tensor))
             for role, tensor in tensors._asdict().items()
@@ -135,16 +140,28 @@ class Carried:
         used_as_they_are = self.targets.shifted and tensors.weights is not None and "weights" in self._given
         return self.holds(tensors, "labels", "shift_labels", *(() if used_as_they_are else ("weights",)))
 
+    def has_stale_targets(self, tensors: Tensors) -> bool:
+        """Whether `shift_labels` are still the step's own. Ask when what they were made from has changed."""
+        if not self._made_shift_labels or tensors.shift_labels is None or tensors.labels is tensors.shift_labels:
+            return False
+        return self.holds(tensors, "shift_labels")
 
-def carry(descriptions: Iterable[Description], layouts: dict[Keys, Layout], cp_rank: int, values: Leaves) -> None:
+
+def carry(
+    descriptions: Iterable[Description],
+    layouts: dict[Keys, Layout],
+    cp_rank: int,
+    values: Leaves,
+    added: list[tree.Path],
+) -> None:
     """Let the descriptions travel with `values`, the leaves that the step is about to return."""
-    scope = live.current_scope()
+    scope, new = live.current_scope(), set(added)
     for description in descriptions:
         keys, targets = description.keys, description.targets
         part = Part(description.rows, layouts.get(keys), cp_rank)
         if targets.weights is not None:
             targets = dataclasses.replace(targets, weights=part.cut(targets.weights, 0))
-        carried = Carried(part, targets, _flat(keys.pick(values)))
+        carried = Carried(part, targets, _flat(keys.pick(values)), keys.shift_labels in new)
         if scope is not None and scope.carried is not None:
             scope.carried.append(carried)
             continue
@@ -200,6 +217,8 @@ class Share:
     def targets(self) -> Targets:
         if known := next((one for one in self._known if one.holds_targets(self.tensors)), None):
             return known.targets
+        if stale := next((one for one in self._known if one.has_stale_targets(self.tensors)), None):
+            return dataclasses.replace(stale.targets, objection=_CHANGED_AFTER_THE_SHIFT)
         rows = read_rows(self.keys, self.tensors, marks=False) if self._is_cut else self._part_as_it_stands().rows
         targets = read_targets(self.keys, self.tensors, rows, "auto")
         if self._is_cut and not targets.shifted and self.tensors.labels is not None:

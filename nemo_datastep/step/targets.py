@@ -24,12 +24,14 @@ class Targets:
     """shifted: `labels[i]` is the target at position i. Otherwise that is `labels[i + 1]`.
     weights: each position's weight, where the batch's own `loss_mask` does not give it.
     objection: why the labels must not be taken for next-token targets in this reading.
+    copies: the labels plainly equal the tokens.
     """
 
     shifted: bool = True
     declared: bool = False
     weights: Tensor | None = None
     objection: str | None = None
+    copies: bool = False
 
 
 def read_targets(keys: Keys, tensors: Tensors, rows: Rows, declared: str) -> Targets:
@@ -37,8 +39,11 @@ def read_targets(keys: Keys, tensors: Tensors, rows: Rows, declared: str) -> Tar
     shifted = declared == "shifted" if is_declared else keys.shifted
     if tensors.per_token(tensors.labels) is None or 0 in rows.shape:
         return Targets(shifted, is_declared)
-    objection = None if is_declared or keys.is_decoder else _objection(keys, tensors, rows)
-    return Targets(shifted, is_declared, _weights(keys, tensors, rows, shifted), objection)
+    weights = _weights(keys, tensors, rows, shifted)
+    if is_declared or keys.is_decoder:
+        return Targets(shifted, is_declared, weights)
+    plainly = _plain_reading(tensors, tensors.labels, rows)
+    return Targets(shifted, False, weights, _objection(keys, tensors, rows, plainly), plainly == "unshifted")
 
 
 def moved_left(values: Tensor, rows: Rows, fill: float) -> Tensor:
@@ -64,14 +69,15 @@ def _weights(keys: Keys, tensors: Tensors, rows: Rows, shifted: bool) -> Tensor 
     if shifted and tensors.weights is not None:
         return None
     weights = None if own is None else moved_left(own, rows, 0)
-    if rows.keep is None or not keys.hugging_face:
+    # Under Megatron's names, True in a mask may as well hide a token.
+    if rows.keep is None or tensors.mask is None or (not keys.hugging_face and tensors.mask.dtype is torch.bool):
         return weights
     # A sample alone has no padding, so padding neither predicts nor is predicted.
     counted = rows.real() if shifted else rows.continued()
     return torch.from_numpy(counted) if weights is None else weights * to_device(counted, weights.device)
 
 
-def _objection(keys: Keys, tensors: Tensors, rows: Rows) -> str | None:
+def _objection(keys: Keys, tensors: Tensors, rows: Rows, plainly: str | None) -> str | None:
     assert tensors.labels is not None and keys.labels
     labels, weights = tensors.labels, tensors.per_token(tensors.weights)
     name, given = f"'{dotted(keys.labels)}'", tensors.per_token(tensors.shift_labels)
@@ -84,13 +90,13 @@ def _objection(keys: Keys, tensors: Tensors, rows: Rows) -> str | None:
                     f"The batch has both {name} and {other}, so it is unclear which of them '{dotted(keys.weights)}' "
                     f'lines up with. For {name}: DataStep(labels="unshifted"). For {other}: DataStep(labels="shifted").'
                 )
-        if _contradicts(tensors.tokens, given, weights, rows, shifted=True):
+        if _plain_reading(tensors, given, rows) == "unshifted":
             return (
                 f"{other} equals the tokens, so the model would learn to copy its input. Leave the key out, and "
                 'the step makes it. If this is meant: DataStep(labels="shifted").'
             )
         return None
-    if not _contradicts(tensors.tokens, labels, weights, rows, keys.shifted):
+    if plainly != ("unshifted" if keys.shifted else "shifted"):
         return None
     tokens = f"'{dotted(keys.tokens or ())}'"
     if keys.shifted:
@@ -106,10 +112,13 @@ def _objection(keys: Keys, tensors: Tensors, rows: Rows) -> str | None:
     )
 
 
-def _contradicts(tokens: Tensor | None, labels: Tensor, weights: Tensor | None, rows: Rows, shifted: bool) -> bool:
-    """Whether the values plainly fit the other reading. Those that fit both, or neither, do not."""
-    if tokens is None or tokens.shape != labels.shape or tokens.is_floating_point() or labels.is_floating_point():
-        return False
+def _plain_reading(tensors: Tensors, labels: Tensor | None, rows: Rows) -> str | None:
+    """The one reading that the values plainly fit. `None` if they fit both, or neither."""
+    tokens, weights = tensors.tokens, tensors.per_token(tensors.weights)
+    if tokens is None or labels is None or tokens.shape != labels.shape:
+        return None
+    if tokens.is_floating_point() or labels.is_floating_point():
+        return None
     ids, wanted = on_host(tokens).ravel(), on_host(labels).ravel()
     trained = wanted != IGNORE_INDEX
     if weights is not None:
@@ -117,7 +126,8 @@ def _contradicts(tokens: Tensor | None, labels: Tensor, weights: Tensor | None, 
     at = np.flatnonzero(trained & rows.continued().ravel())
     at = at[:: -(-len(at) // JUDGED_POSITIONS) or 1]
     is_own, is_next = wanted[at] == ids[at], wanted[at] == ids[at + 1]
-    named, other = (is_next, is_own) if shifted else (is_own, is_next)
     # A sample's last target is not among its inputs, where padding follows that no mask shows.
-    fits = other if shifted else other | ~trained[at + 1]
-    return bool(fits.all()) and len(np.unique(wanted[at[other & ~named]])) >= CONTRADICTING_IDS
+    for reading, fits, shows in (("unshifted", is_own, is_own), ("shifted", is_next | ~trained[at + 1], is_next)):
+        if fits.all() and len(set(wanted[at[shows & (is_own != is_next)]].tolist())) >= CONTRADICTING_IDS:
+            return reading
+    return None
