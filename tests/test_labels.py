@@ -160,14 +160,14 @@ def refusals(layout):
         with pytest.raises(BatchError, match="Pass it 'shift_labels'"):
             MegatronParallel(chunks, data_step=UNSHIFTED, forward_step=direct)(iter([good]))
         with pytest.raises(BatchError, match="Pass it 'shift_labels'"):
-            MegatronParallel(chunks, forward_step=direct)(iter([{"input_ids": T, "labels": T}]))
+            MegatronParallel(chunks, forward_step=direct)(iter([{"input_ids": T + rank.dp, "labels": T + rank.dp}]))
         with pytest.raises(BatchError, match="the change would be lost"):
-            MegatronParallel(chunks, data_step=UNSHIFTED, forward_step=edited)(iter([{"input_ids": T, "labels": T}]))
+            MegatronParallel(chunks, data_step=UNSHIFTED, forward_step=edited)(iter([{"input_ids": T + rank.dp, "labels": T + rank.dp}]))
         with pytest.raises(BatchError, match="holds negative numbers"):
             MegatronParallel(chunks)(iter([good | {"attention_mask": -1e4 * (T > 15)}]))
         if rank.topology.cp > 1:
             with pytest.raises(BatchError, match="cut unshifted labels"):
-                own(iter([{"input_ids": T, "labels": T}]))
+                own(iter([{"input_ids": T + rank.dp, "labels": T + rank.dp}]))
             with pytest.raises(BatchError, match="without boundaries"):
                 own(
                     iter(
