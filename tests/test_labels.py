@@ -162,7 +162,9 @@ def refusals(layout):
         with pytest.raises(BatchError, match="Pass it 'shift_labels'"):
             MegatronParallel(chunks, forward_step=direct)(iter([{"input_ids": T + rank.dp, "labels": T + rank.dp}]))
         with pytest.raises(BatchError, match="the change would be lost"):
-            MegatronParallel(chunks, data_step=UNSHIFTED, forward_step=edited)(iter([{"input_ids": T + rank.dp, "labels": T + rank.dp}]))
+            MegatronParallel(chunks, data_step=UNSHIFTED, forward_step=edited)(
+                iter([{"input_ids": T + rank.dp, "labels": T + rank.dp}])
+            )
         with pytest.raises(BatchError, match="holds negative numbers"):
             MegatronParallel(chunks)(iter([good | {"attention_mask": -1e4 * (T > 15)}]))
         if rank.topology.cp > 1:

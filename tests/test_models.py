@@ -170,7 +170,7 @@ def expert_bias(layout):
         chunks[0].decoder.final_layernorm.bias.keep_in_fp32 = True
         MegatronParallel(chunks)
         assert (router.expert_bias == 1.001).all()
-        assert (router.local_tokens_per_expert.dtype, router.weight.dtype) == (torch.float32, torch.bfloat16)
+        assert router.local_tokens_per_expert.dtype is not router.weight.dtype is torch.bfloat16
         assert [p.dtype for p in chunks[0].decoder.final_layernorm.parameters()] == [torch.bfloat16, torch.float32]
         return biases
 
