@@ -39,6 +39,7 @@ bench: .venv/ready
 .venv/ready: pyproject.toml requirements/constraints.txt
 	$(PYTHON) -m venv .venv
 	.venv/bin/python $(PIP) -c requirements/constraints.txt -e ".[test,lint]"
+	.venv/bin/python $(PIP) --no-deps litdata
 	touch $@
 
 # The last two would bring torchvision, which does not import beside a CPU build of torch.
@@ -53,4 +54,5 @@ bench: .venv/ready
 	test -x .venv-latest/bin/python || $(if $(CONDA),$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv-latest \
 		--override-channels --channel conda-forge python=3.12 pytorch-cpu=2.13.0 pip,python3.12 -m venv .venv-latest)
 	.venv-latest/bin/python $(PIP) -c requirements/latest.txt -e ".[test]"
+	.venv-latest/bin/python $(PIP) --no-deps litdata
 	touch $@

@@ -1,7 +1,8 @@
-"""The seam through which the step learns which rank it is running on."""
+"""The seam through which the step learns which rank it is running on, and what its host is doing."""
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from collections.abc import Iterator
@@ -11,7 +12,9 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from nemo_datastep.topology import Rank
+import torch.distributed as dist
+
+from nemo_datastep.topology import Rank, Topology
 
 if TYPE_CHECKING:
     from nemo_datastep.step.layout import Layout
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
 
 _PLAIN_PROCESS = Rank()
 _STATE_MODULE = "nemo_datastep.megatron.state"
+_LIGHTNING_MODULE = "nemo_datastep.lightning.internals"
 
 
 @dataclass
@@ -29,6 +33,7 @@ class Scope:
     carried: what its texts mean. The step fills a list, and spares the work if there is none.
     running: the slots that `gpt_forward_step` ran the model on.
     defers: ranks will compare their `refusal` after the schedule, so it need not be raised inside.
+    is_filler: it stands in for a batch that the rank lacks, and must count for nothing.
     """
 
     rank: Rank
@@ -36,6 +41,7 @@ class Scope:
     carried: list[Carried] | None = None
     running: Part | None = None
     defers: bool = False
+    is_filler: bool = False
     refusal: Exception | None = None
 
 
@@ -52,6 +58,16 @@ def inside(scope: Scope) -> Iterator[Scope]:
         _scope.reset(token)
 
 
+def remain(rank: Rank) -> None:
+    """Be this rank from now on."""
+    _scope.set(Scope(rank))
+
+
+def lightning() -> ModuleType:
+    """What is known of Lightning's insides. It does not import Lightning."""
+    return sys.modules.get(_LIGHTNING_MODULE) or importlib.import_module(_LIGHTNING_MODULE)
+
+
 def _megatron() -> ModuleType | None:
     # A program that has not imported megatron-core cannot have set it up, and should not pay for it.
     if "megatron.core.parallel_state" not in sys.modules:
@@ -60,11 +76,17 @@ def _megatron() -> ModuleType | None:
 
 
 def current_rank() -> Rank:
-    """The chunk being run, else this process's place in megatron-core's groups, else one plain process."""
+    """The chunk being run, else this process's place in megatron-core's groups, else a DP rank of the whole world."""
     if (scope := _scope.get()) is not None:
         return scope.rank
-    state = _megatron()
-    return (state and state.process_rank()) or _PLAIN_PROCESS
+    if (state := _megatron()) and (rank := state.active_rank()):
+        return rank
+    return _replica(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else _PLAIN_PROCESS
+
+
+@functools.cache
+def _replica(rank: int, size: int) -> Rank:
+    return Topology(dp=size).rank(dp=rank)
 
 
 def cp_group() -> Any:

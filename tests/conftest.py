@@ -1,4 +1,3 @@
-import gc
 import os
 
 import pytest
@@ -17,7 +16,6 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    gc.freeze()  # every end of a stage collects garbage, which need not search all the imports
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

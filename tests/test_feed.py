@@ -3,7 +3,6 @@
 import gc
 import io
 import itertools
-import json
 import logging
 import multiprocessing
 import random
@@ -13,12 +12,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from processes import ROOT
 from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from nemo_datastep import DataExhausted, DataStage, ResumeError, RoundRobin, StagedLoader, Topology
-from nemo_datastep.testing import as_rank, assert_resumes
+from nemo_datastep import DataExhausted, DataStage, ResumeError, RoundRobin, StagedLoader
+from nemo_datastep.testing import assert_resumes
 
 
 def numbers(start, count, **options):
@@ -293,22 +291,6 @@ def test_a_stateful_stream_is_not_read_again():
     assert (flat(feed), streams[1].reads) == ([3], 1)
 
 
-def test_dp_ranks_are_dealt_batches_and_keep_their_own_state():
-    def make():
-        return staged(("a", 0, numbers(0, 5)))
-
-    dealt, states = [], []
-    for rank in Topology(dp=2).ranks():
-        with as_rank(rank):
-            dealt.append(flat(feed := make()))
-            states.append(feed.state_dict())
-    assert dealt == [[0, 2, 4], [1, 3]]
-    with pytest.raises(ResumeError, match="saved at dp=2 and this run has dp=1"):
-        make().load_state_dict(states[0])
-    with as_rank(Topology(dp=2).rank(dp=1)), pytest.raises(ResumeError, match="the state is rank 0's"):
-        make().load_state_dict(states[0])
-
-
 def test_later_stages_may_change_and_past_ones_may_not():
     a, b = ("a", 0, numbers(0, 9)), ("b", 2, numbers(10, 9))
     state = resumed(lambda: staged(a, b), 3).state_dict()
@@ -335,18 +317,6 @@ def test_a_state_loaded_behind_our_back_is_not_dropped_silently():
     loader = resumed(lambda: StatefulDataLoader(range(4)), 2)
     with pytest.raises(ResumeError, match="has a state loaded"):
         list(staged(("a", 0, loader)))
-
-
-def stored_plan():
-    return staged(
-        ("a", 0, numbers(0, 4, shuffle=True), True), ("b", 5, RoundRobin([Cursor(), numbers(50, 4, shuffle=True)]))
-    )
-
-
-def test_a_stored_state_of_version_1_opens():
-    stored = json.loads((ROOT / "tests/stored/state-1.json").read_text())
-    (feed := stored_plan()).load_state_dict(stored["state"])
-    assert flat(feed) == stored["rest"]
 
 
 def make_web():

@@ -129,8 +129,8 @@ def resume_cases():
     first.trainer.save_checkpoint("six.ckpt")
     rest = fit(loader(20), {"microbatches": 2}, small(), ckpt_path="six.ckpt")
     assert rest.steps == {6: [12, 13], 7: [14, 15], 8: [16, 17], 9: [18, 19]}
-    with pytest.raises(ResumeError, match="microbatches=2 and now has 3"):
-        fit(loader(20), {"microbatches": 3}, small(), ckpt_path="six.ckpt")
+    rest = fit(loader(20), {"microbatches": 3}, small(), ckpt_path="six.ckpt", val=loader(1))
+    assert (rest.steps, rest.validations) == ({6: [12, 13, 14], 7: [15, 16, 17], 8: [18, 19]}, [9])
     with pytest.raises(ResumeError, match="had 20 batches"):
         fit(loader(30), {"microbatches": 2}, small(), ckpt_path="six.ckpt")
     assert fit(loader(2, 50), {"resume_data": False}, small(), ckpt_path="six.ckpt").steps == {6: [50], 7: [51]}
@@ -160,19 +160,30 @@ def test_resume_cases():
     assert alone(resume_cases)
 
 
-def at_another_dp(path):
-    with pytest.raises(ResumeError, match=r"saved at dp=1 and this run has dp=2.*resume_data=False"):
-        fit(loader(4), DP2, small(), ckpt_path=path)
-    return fit(loader(4), DP2 | {"resume_data": False}, small(), ckpt_path=path).steps
+def at_another_dp(folder):
+    for name, make in SHARDED.items():
+        with pytest.raises(ResumeError, match=r"saved at dp=1 and this run has dp=2.*shards itself.*resume_data=False"):
+            fit(make(), DP2, small(), ckpt_path=folder / name)
+    anew = fit(SHARDED["stream"](), DP2 | {"resume_data": False}, small(), ckpt_path=folder / "stream")
+    return anew.steps, fit(loader(4), DP2, small(), ckpt_path=folder / "indexed").steps
 
 
-def save_one_step(path):
-    fit(loader(4), module=small(), max_steps=1).trainer.save_checkpoint(path)
+SHARDED = {
+    "stream": lambda: DataLoader(OwnShare(4)),
+    "sampler": lambda: loader(
+        4, sampler=DistributedSampler(range(4), *map(int, map(os.getenv, ("WORLD_SIZE", "RANK"))))
+    ),
+}
 
 
-def test_a_changed_dp_size_is_refused_unless_the_data_begins_anew(tmp_path):
-    alone(save_one_step, tmp_path / "one.ckpt")
-    assert on_ranks(2, at_another_dp, tmp_path / "one.ckpt") == [{1: [0], 2: [2]}, {1: [1], 2: [3]}]
+def save_one_step(folder):
+    for name, make in (SHARDED | {"indexed": lambda: loader(4)}).items():
+        fit(make(), module=small(), max_steps=1).trainer.save_checkpoint(folder / name)
+
+
+def test_at_a_new_dp_size_indexed_data_goes_on_and_sharded_data_is_refused_unless_it_begins_anew(tmp_path):
+    alone(save_one_step, tmp_path)
+    assert on_ranks(2, at_another_dp, tmp_path) == [({1: [0], 2: [2]}, {1: [1], 2: [3]}), ({1: [1], 2: [3]}, {1: [2]})]
 
 
 def killed_while_saving(folder, target):

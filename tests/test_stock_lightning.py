@@ -1,5 +1,6 @@
 """Steps and stages under Lightning and Fabric without `MegatronStrategy`."""
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -12,7 +13,18 @@ from models import Module, loader
 from processes import alone, on_ranks, python
 from torch.utils.data import DataLoader
 
-from nemo_datastep import Checks, DataStage, DataStep, Field, RoundRobin, StagedLoader, default_data_step
+from nemo_datastep import (
+    BatchError,
+    Checks,
+    DataExhausted,
+    DataStage,
+    DataStep,
+    Field,
+    RoundRobin,
+    StagedLoader,
+    current_rank,
+    default_data_step,
+)
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 
@@ -188,3 +200,27 @@ def test_saved_hyperparameters_load_under_the_safe_default_in_a_new_process(tmp_
     run = python("-c", code, cwd=tmp_path)
     assert repr(STEP) in run.stdout, run.stderr
     assert "loader='test_stock_lightning:rows'" in run.stdout
+
+
+def ranks_under_ddp():
+    def run(data, module_class=TakesBatches, path=None, **limits):
+        trainer, module = L.Trainer(devices=2, **limits or {"max_epochs": 1}, **QUIET), module_class()
+        trainer.fit(module, StagedLoader([DataStage("a", 0, data)]), ckpt_path=path)
+        trainer.save_checkpoint("last.ckpt")
+        return module.seen
+
+    def stream():
+        return itertools.islice(rows(), current_rank().dp, 3, 2)
+
+    three = DataLoader(rows().dataset[:3])
+    for data, module_class in itertools.product((three, stream), (Stock, TakesBatches)):
+        with pytest.raises(DataExhausted, match="Step 1 in stage 'a': the data ends on some DP ranks"):
+            run(data, module_class)
+        assert run(data, module_class, max_steps=1) == [2 * current_rank().dp]
+    with pytest.raises(BatchError, match="another dataset on each DP rank"):
+        run(lambda: DataLoader(rows().dataset[current_rank().dp :: 2]))
+    return [run(rows, kind, max_steps=1) + run(rows, kind, "last.ckpt", max_steps=2) for kind in (Stock, TakesBatches)]
+
+
+def test_under_ddp_every_rank_resumes_and_uneven_ranks_are_refused():
+    assert on_ranks(2, ranks_under_ddp) == [[[0, 4]] * 2, [[2, 6]] * 2]

@@ -3,7 +3,6 @@
 import csv
 import os
 import random
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +12,14 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelChec
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from models import Module, assert_same_shards, fit, loader, samples, shards, trainer
-from processes import ROOT, alone, on_ranks
-from torch.utils.data import DataLoader, DistributedSampler, default_collate
+from processes import alone, on_ranks
+from torch.utils.data import DistributedSampler, default_collate
 
 from nemo_datastep import (
     BatchError,
     DataExhausted,
     DataStep,
     LayoutError,
-    ResumeError,
     current_rank,
     default_data_step,
     gather_sequence,
@@ -348,31 +346,3 @@ def best_weights():
 def test_model_checkpoint_keeps_the_best_weights():
     for loaded, best, files in on_ranks(2, best_weights):
         assert (loaded, files) == (pytest.approx(best), ["epoch=2-step=12.ckpt", "last.ckpt"])
-
-
-def from_stored(path):
-    data = DataLoader(samples(6), shuffle=True)
-    resumed = fit(data, module=Module(num_layers=1), max_steps=8, ckpt_path=path)
-    unbroken = fit(data, module=Module(num_layers=1), max_steps=8)
-    return (resumed.seen, resumed.losses), unbroken.seen[3:]
-
-
-def test_a_stored_checkpoint_of_format_1_opens():
-    (seen, losses), expected_seen = alone(from_stored, ROOT / "tests/stored/format-1.ckpt")
-    # Those of the run that wrote it. A new run's first updates amplify rounding, which differs between CPUs.
-    expected_losses = [4.917240, 4.352415, 4.076333, 4.100109, 4.194501]
-    assert (seen, losses) == (expected_seen, pytest.approx(expected_losses, abs=1e-5))
-
-
-def future_format(path):
-    with pytest.raises(ResumeError) as caught:
-        fit(loader(1), ckpt_path=path)
-    return str(caught.value)
-
-
-def test_an_unknown_format_is_refused(tmp_path):
-    path = shutil.copytree(ROOT / "tests/stored/format-1.ckpt", tmp_path / "future.ckpt")
-    index = torch.load(path / "trainer.pt")
-    index["nemo_datastep"]["version"] = 99
-    torch.save(index, path / "trainer.pt")
-    assert "format version 99" in alone(future_format, path)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,12 +13,15 @@ from torch import Tensor
 
 from nemo_datastep._values import hyperparameter
 from nemo_datastep.errors import BatchError
-from nemo_datastep.feed.peers import Peers, on_every_rank
+from nemo_datastep.feed.source import Marks
+from nemo_datastep.feed.world import World, on_every_rank
 from nemo_datastep.step import tree
 from nemo_datastep.step.field import IGNORE_INDEX
 from nemo_datastep.step.host import on_host
 from nemo_datastep.step.keys import checked_leaves
 from nemo_datastep.topology import Rank
+
+_READS_OF_A_SAMPLE_IN_DOUBT = 8  # to tell another dataset from a random augmentation
 
 
 @hyperparameter
@@ -28,7 +31,7 @@ class Checks:
     resume, or on every step. `steps=0` checks nothing.
 
     peers_match: TP, PP and CP peers hold the same batches.
-    dp_differs: DP ranks do not, and they deal from one and the same order.
+    dp_differs: DP ranks do not, and they divide one and the same order and dataset.
     token_ids: ids and trained-on labels are in the vocabulary. `vocab_size` defaults to the model's.
     finite: floats are finite. Attention masks may hold infinities.
     """
@@ -41,7 +44,7 @@ class Checks:
     finite: bool = True
     vocab_size: int | None = None
 
-    def check_values(self, batch: Any) -> None:
+    def check_values(self, batch: object) -> None:
         """Raise a `BatchError` that names the first key with an impossible value."""
         values = tree.leaves(batch)
         for path, role, weights in checked_leaves(values):
@@ -66,7 +69,7 @@ class Checks:
         reason = "is negative" if self.vocab_size is None else f"is not in 0..{self.vocab_size - 1}"
         _refuse(path, ids, bad, f"{reason}, so it is no token id", "token_ids")
 
-    def bad_value(self, batches: list[Any], rank: Rank) -> str | None:
+    def bad_value(self, batches: Sequence[object], rank: Rank) -> str | None:
         """What is wrong with the values of one rank's microbatches, if anything."""
         try:
             for batch in batches if self.steps or self.every_step else ():
@@ -75,19 +78,16 @@ class Checks:
             return f"on rank {rank}, {error}" if rank.topology.world_size > 1 else str(error)
         return None
 
-    def compare_ranks(
-        self, batches: list[Any], order_marks: dict[Any, int], where: str, rank: Rank, peers: Peers
-    ) -> None:
+    def compare_ranks(self, batches: Sequence[object], may_be_equal: bool, where: str, world: World) -> None:
         """Compare one step's microbatches between all ranks. Every rank raises the same error."""
-        if rank.topology.world_size > 1:
-            reports = peers.gather((rank, [fingerprints(batch) for batch in batches], order_marks))
+        if world.rank.topology.world_size > 1:
+            reports = world.gather((world.rank, [fingerprints(batch) for batch in batches], may_be_equal))
             if fault := self._compare(reports):
                 raise on_every_rank(BatchError(f"{where}: {fault}"))
 
-    def _compare(self, reports: list[Any]) -> str | None:
+    def _compare(self, reports: list[tuple[Rank, list[dict[str, int]], bool]]) -> str | None:
         by_dp: dict[int, tuple[Rank, list[dict[str, int]]]] = {}
-        orders: dict[Any, int] = {}
-        for rank, prints, order_marks in reports:
+        for rank, prints, _ in reports:
             first, expected = by_dp.setdefault(rank.dp, (rank, prints))
             if self.peers_match and prints != expected:
                 pairs = zip(prints, expected, strict=False)
@@ -97,28 +97,42 @@ class Checks:
                     f"{rank}, which must hold the same batch. Shard the data by DP rank only, and call "
                     "seed_everything before building it. If this is meant: checks=Checks(peers_match=False)."
                 )
-            for source, mark in order_marks.items():
-                if self.dp_differs and orders.setdefault(source, mark) != mark:
-                    return (
-                        f"the sampler of '{source[0]}' gives each DP rank another order, so dealing its batches "
-                        "would lose some and repeat others. Seed it alike everywhere or, if it shards the data "
-                        "itself, pass Trainer(use_distributed_sampler=False). If this is meant: "
-                        "checks=Checks(dp_differs=False)."
-                    )
         seen: dict[str, int] = {}
-        for rank, prints, order_marks in reports:
-            # Ranks that are in different epochs of a repeating source may meet the same sample by right.
-            dp, held = rank.dp, repr((prints, list(order_marks)))
-            if self.dp_differs and any(prints) and seen.setdefault(held, dp) != dp:
+        for rank, prints, may_be_equal in reports if self.dp_differs else ():
+            if any(prints) and not may_be_equal and seen.setdefault(repr(prints), rank.dp) != rank.dp:
                 return (
-                    f"DP ranks {seen[held]} and {dp} hold the same {list(prints[0])}. Only a map-style "
-                    "DataLoader is dealt to the DP ranks; shard any other by current_rank().dp. For constant "
-                    "synthetic data: checks=Checks(dp_differs=False)."
+                    f"DP ranks {seen[repr(prints)]} and {rank.dp} hold the same {list(prints[0])}. Only a plain "
+                    "map-style DataLoader is divided among the DP ranks; shard any other by current_rank().dp. For "
+                    "constant synthetic data: checks=Checks(dp_differs=False)."
                 )
         return None
 
 
-def fingerprints(batch: Any) -> dict[str, int]:
+def compare_marks(marks: Callable[[int], Marks], where: str, world: World) -> None:
+    """Check that the DP ranks divide one and the same order of one and the same dataset."""
+    if world.rank.topology.dp == 1:
+        return
+    for reads in (1, _READS_OF_A_SAMPLE_IN_DOUBT):
+        own: Marks = {}
+        with world.together():
+            own = marks(reads) if world.speaks_for_replica else {}
+        found: dict[tuple[str, str, str], set[int | None]] = {}
+        for key, mark in (item for of_rank in world.gather(own) for item in of_rank.items()):
+            found.setdefault(key, set()).add(mark)
+        if not (differing := [key for key, values in found.items() if len(values) > 1 and None not in values]):
+            return
+    name, what, _ = max(differing, key=lambda key: key[1] == "order")
+    raise on_every_rank(
+        BatchError(
+            f"{where}: '{name}' has another {what} on each DP rank, so dividing its batches among them would lose "
+            "samples. Build and seed it alike everywhere. If it is sharded already, tell MegatronStrategy with "
+            "Trainer(use_distributed_sampler=False), or give a stage `lambda: iter(loader)`. If this is meant: "
+            "checks=Checks(dp_differs=False)."
+        )
+    )
+
+
+def fingerprints(batch: object) -> dict[str, int]:
     """A checksum of each tensor's shape and bytes."""
     prints = {}
     for path, value in tree.leaves(batch).items():

@@ -78,26 +78,26 @@ class HostState:
 class OwnRandomness:
     """Inside this context the global generators follow `seed`, going on where the last entry stopped.
 
-    `draws` counts the watched entries that drew a number. The generators are shared by all threads,
-    so whoever reads ahead in one must know whether they are in use.
+    `drew` says that the last watched entry drew a number, and `draws` counts those. The generators are shared by
+    all threads, so whoever reads ahead in one must know whether they are in use.
     """
 
     draws: ClassVar[int] = 0
 
     def __init__(self, seed: int, *, watched: bool = True) -> None:
-        self._seed, self._watched = seed, watched
+        self.seed, self.watched, self.drew = seed, watched, False
         self._own: HostState | None = None
 
     def __enter__(self) -> None:
         self._outer = HostState()
         if self._own is None:
-            seed_host(self._seed)
+            seed_host(self.seed)
             self._own = HostState()
         else:
             self._own.restore()
 
     def __exit__(self, *_: object) -> None:
         before, self._own = self._own, HostState()
-        if self._watched and before is not None and not before.same_as(self._own):
-            OwnRandomness.draws += 1
+        self.drew = self.watched and before is not None and not before.same_as(self._own)
+        OwnRandomness.draws += self.drew
         self._outer.restore()

@@ -1,261 +1,135 @@
-"""One loader, read with an exact position."""
+"""What every kind of data offers to the feed, and how it stores its position.
+
+A step is a row of turns, one for each microbatch and DP rank, and turn i is rank i mod DP's. Every rank walks all
+of them. So a source that can pass a batch without loading it has one position, the same on all ranks. Any other
+answers only this rank's turns, and its position is the rank's own.
+"""
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-from collections.abc import Callable, Iterator, Sized
+import threading
 from dataclasses import dataclass
-from typing import Any
-
-from torch import Tensor
-from torch.utils.data import IterableDataset
+from typing import Any, NamedTuple, Protocol
 
 from nemo_datastep.errors import ResumeError
-from nemo_datastep.feed.background import main_thread_only
-from nemo_datastep.feed.checks import fingerprints
-from nemo_datastep.feed.dealing import Dealer, Shard, is_stateful, sampler_chain
-from nemo_datastep.feed.randomness import OwnRandomness, mix
-from nemo_datastep.feed.state import START_ANEW
-from nemo_datastep.feed.twin import twin_of
-from nemo_datastep.step import tree
-from nemo_datastep.step.description import size_of
 
-Positions = dict[str, dict[str, Any]]
+START_ANEW = "To begin the data anew, pass MegatronStrategy(resume_data=False)."
+
+State = dict[str, Any]  # what goes into a checkpoint
+Marks = dict[tuple[str, str, str], int | None]  # checksums by source, "order" or "dataset", and place
+
+this_thread = threading.local()
 
 
-@dataclass
-class Position:
-    """Where a source stands. It is saved as a dict of these fields, so a change needs a new state version."""
+@dataclass(frozen=True)
+class Shard:
+    """Which of `size` DP ranks this is. `divides=False` leaves all sharding to the loaders."""
 
-    epoch: int = 0
-    read: int = 0
-    ended: bool = False
-    next_epoch: int | None = None  # a restart that has not begun yet
-    length: int | None = None
-    first_mark: int | None = None  # a checksum of the epoch's first batch, or of its indices
-    loader_state: Any = None
-    loader_state_at: int = 0  # `read` when `loader_state` was taken
-    sampler_state: Any = None
-    samples: int = 0
-    tokens: int = 0
+    rank: int = 0
+    size: int = 1
+    seed: int = 0
+    divides: bool = True
 
 
-class Source:
-    """Reads one epoch of a loader at a time, and can go back to any position that it saved.
+class Turn(NamedTuple):
+    """`stride` is how many turns on the source expects its next. In a skipped one, the batch is not needed."""
 
-    A map-style `DataLoader` skips by index, a loader with `state_dict` loads its state, and any other
-    is read again up to the position. `rebuild` makes a new loader once a generator is used up.
+    owner: int
+    stride: int = 1
+    is_skipped: bool = False
+
+
+class Length(NamedTuple):
+    """Batches on the rank that gets the most: those left in this epoch, and those of a whole one."""
+
+    left: int
+    whole: int
+
+
+class Source(Protocol):
+    """is_sharded: by its kind, it gives each rank other batches. is_own: its position is this rank's own.
+
+    `own` asks for such a position, as a source needs that takes turns with a sharded one.
     """
 
-    def __init__(self, loader: Any, name: str, shard: Shard, rebuild: Callable[[], Any] | None = None) -> None:
-        self.name = name
-        self._given, self._rebuild = loader, rebuild
-        self._shard = dataclasses.replace(shard, seed=mix(shard.seed, name))  # no two sources draw alike
-        self._at = Position()
-        self._loader: Any = None
-        self._dealer: Dealer | None = None
-        self._iterator: Iterator[Any] | None = None
-        self._failure: Exception | None = None
-        self._in_step = True  # whether the loader itself is known to stand at `_at`
-        self._taken = 0  # from a one-shot iterator, which cannot go back
-        self._untouched_state: Any = None
-        self._was_opened = self._missed_epochs = False
+    name: str
+    is_sharded: bool
+    is_own: bool
 
-    def length(self) -> int | None:
-        """This rank's batches in an epoch, where that is known for sure."""
-        self._build()
-        if isinstance(getattr(self._loader, "dataset", None), IterableDataset):
-            return None  # its length is wrong as soon as several workers each end with a partial batch
-        sized = self._loader if self._dealer is None else self._dealer
-        try:
-            return len(sized) if isinstance(sized, Sized) else None
-        except (TypeError, NotImplementedError):
-            return None
+    def load(self, positions: State, own: bool) -> None:
+        """Go to the position stored under this name, or to the beginning. Nothing is read."""
 
-    def order_marks(self) -> dict[tuple[str, int], int]:
-        """A fingerprint of the order being dealt, which all DP ranks must share."""
-        mark = self._dealer.order_mark if self._dealer is not None and self._dealer.deals else None
-        return {} if mark is None else {(self.name, self._at.epoch): mark}
+    def restart(self, epoch: int | None, own: bool) -> None:
+        """Go to the beginning of the given epoch, or of the next."""
 
-    def __next__(self) -> Any:
-        if self._failure is not None:
-            raise self._failure  # a generator that has raised would now look finished
-        if self._at.next_epoch is not None:
-            self._begin(self._at.next_epoch)
-        if self._at.ended:
-            raise StopIteration
-        if self._iterator is None:
-            self._open()
-        try:
-            batch = self._pull()
-        except StopIteration:
-            self._at.ended, self._iterator = True, None
-            raise
-        except Exception as error:
-            self._failure = error
-            raise
-        if self._at.read == 1:
-            self._snapshot()  # an epoch may end before anyone asks for its state
-        samples, tokens = size_of(batch)
-        self._at.samples += samples
-        self._at.tokens += tokens
-        return batch
+    def open(self) -> None:
+        """Get ready to read, in the main thread. It may take long."""
 
-    def restart(self, epoch: int | None = None) -> None:
-        """Begin another epoch at the next read: the given one, or the one that follows."""
-        self._at.next_epoch = self._at.epoch + 1 if epoch is None else epoch
+    def read(self, turn: Turn) -> tuple[str, object] | None:
+        """The batch and its source's name, if the turn is this rank's. Raises `StopIteration` at the epoch's end."""
 
-    def save(self, positions: Positions) -> None:
-        if self._iterator is not None and self._failure is None and self._at.read > self._at.loader_state_at:
-            self._snapshot()
-        positions[self.name] = dict(vars(self._at))
+    def save(self, positions: State) -> None: ...
 
-    def load(self, positions: Positions) -> None:
-        saved = positions.get(self.name, {})
-        if "members" in saved:
-            raise ResumeError(f"'{self.name}' was saved as a RoundRobin of {saved['members']}, and is one loader now.")
-        self.close()
-        self._at = Position(**saved)
-        self._failure, self._missed_epochs = None, bool(saved) and not self._was_opened
+    def length(self) -> Length | None: ...
+
+    def marks(self, reads: int) -> Marks:
+        """What all DP ranks must have alike. A sample has no checksum if it changes within `reads` reads."""
 
     def close(self) -> None:
-        """Let go of workers and buffers. The next read opens the loader again."""
-        self._loader = self._dealer = self._iterator = None
-        self._in_step = False
-
-    def _build(self) -> None:
-        if self._loader is None:
-            self._loader, self._dealer = twin_of(self._given, self._shard)
-
-    def _begin(self, epoch: int) -> None:
-        main_thread_only()
-        self._build()
-        at = self._at
-        if not self._in_step and (at.loader_state is not None or at.sampler_state is not None):
-            # The new epoch may depend on how the old one ended, so take the loader through that end.
-            self._open()
-            if at.ended and self._iterator is not None:
-                next(self._iterator, None)
-        if isinstance(self._given, Iterator):
-            if not at.ended or self._rebuild is None:
-                self._at = dataclasses.replace(at, next_epoch=None)  # it has no start to go back to
-                return
-            if self._taken:
-                self._given, self._loader, self._taken = self._rebuild(), None, 0
-        self._at = Position(epoch=epoch, samples=at.samples, tokens=at.tokens)
-        self._iterator, self._in_step = None, True
-
-    def _open(self) -> None:
-        main_thread_only()
-        self._build()
-        at, target = self._at, self._at.read
-        if self._missed_epochs and not is_stateful(self._loader) and not isinstance(self._given, Iterator):
-            self._rehearse_epochs()
-        self._was_opened, self._missed_epochs = True, False
-        self._set_epoch(at.epoch)
-        length = self.length()
-        if target and at.length is not None and length != at.length:
-            raise ResumeError(
-                f"'{self.name}' had {at.length} batches an epoch on this rank when it was saved and has "
-                f"{length} now, so the saved position means other samples. Restore the dataset and batch size, "
-                "or begin the data anew with MegatronStrategy(resume_data=False)."
-            )
-        at.length = length
-        start = self._restore()
-        if start > target:
-            raise ResumeError(f"'{self.name}' is an iterator that has gone past batch {target}. Pass a new one.")
-        self._iterator = self._iterate(at.epoch)
-        at.read, self._in_step = start, True
-        try:
-            while at.read < target:
-                self._pull()
-        except StopIteration:
-            raise ResumeError(
-                f"'{self.name}' ended after {at.read} batches, but its saved position is {target}: "
-                "the data has changed."
-            ) from None
-
-    def _set_epoch(self, epoch: int) -> None:
-        dataset = getattr(self._given, "dataset", None)
-        for part in (self._given, *sampler_chain(self._given), dataset if self._dealer is None else None):
-            if callable(set_epoch := getattr(part, "set_epoch", None)):
-                set_epoch(epoch)
-
-    def _iterate(self, epoch: int) -> Iterator[Any]:
-        seed = mix(self._shard.batch_seed(epoch, 0), "open")
-        if self._loader is not self._given:
-            self._loader.generator.manual_seed(seed)  # the workers' seeds
-        with OwnRandomness(seed, watched=False):
-            return iter(self._loader)
-
-    def _rehearse_epochs(self) -> None:
-        """Begin each past epoch once: one that shuffles in place, or with its own generator, builds on the last."""
-        for epoch in range(self._at.epoch):
-            self._set_epoch(epoch)
-            if self._dealer is not None:
-                self._dealer.rehearse(epoch)
-            elif not getattr(self._loader, "num_workers", 0):  # workers begin each epoch from a new copy
-                batches = self._iterate(epoch)
-                with OwnRandomness(self._shard.batch_seed(epoch, 0), watched=False):
-                    next(batches, None)
-
-    def _restore(self) -> int:
-        """Bring the loader as close to the position as it can come without reading, and say where."""
-        at, start = self._at, self._taken
-        if at.loader_state is not None:
-            if not is_stateful(self._loader):
-                raise ResumeError(f"'{self.name}' was saved with a state_dict, and this loader cannot load one.")
-            self._loader.load_state_dict(copy.deepcopy(at.loader_state))
-            start = at.loader_state_at
-        elif self._loader is self._given and is_stateful(self._loader) and not at.epoch:
-            if self._untouched_state is None:
-                self._untouched_state = copy.deepcopy(self._loader.state_dict())
-            elif not self._in_step:  # back to before the first read
-                self._loader.load_state_dict(copy.deepcopy(self._untouched_state))
-                start = 0
-        if (dealer := self._dealer) is not None:
-            dealer.epoch, dealer.first = at.epoch, at.sampler_state
-            dealer.skip = 0 if is_stateful(self._loader) else at.read
-            start = max(start, dealer.skip)
-        return start
-
-    def _pull(self) -> Any:
-        at = self._at
-        try:
-            with OwnRandomness(self._shard.batch_seed(at.epoch, at.read)):
-                batch = next(self._iterator)  # type: ignore[arg-type]
-        except StopIteration as stop:
-            if self._dealer is not None and self._dealer.dealt > at.read:
-                raise RuntimeError(f"'{self.name}' raised StopIteration while making batch {at.read}.") from stop
-            raise
-        if self._dealer is not None or not at.read:
-            self._check_start(self._dealer.order_mark if self._dealer is not None else _checksum(batch))
-        at.read += 1
-        if isinstance(self._given, Iterator):
-            self._taken = at.read
-        return batch
-
-    def _check_start(self, mark: int | None) -> None:
-        if self._at.first_mark not in (None, mark):
-            raise ResumeError(
-                f"'{self.name}' begins epoch {self._at.epoch} with other samples than it did before, so going on "
-                "from its position would repeat some and lose others. Restore its data and batch size, and seed it or "
-                f"give it state_dict and load_state_dict. {START_ANEW}"
-            )
-        self._at.first_mark = mark
-
-    def _snapshot(self) -> None:
-        if self._dealer is not None:
-            self._at.sampler_state = self._dealer.first
-        if is_stateful(self._loader):
-            self._at.loader_state = copy.deepcopy(self._loader.state_dict())
-            self._at.loader_state_at = self._at.read
+        """Let go of workers and buffers."""
 
 
-def _checksum(batch: Any) -> int:
-    # Floats are left out, since preprocessing may round them differently on another machine.
-    # Stored states hold this number, so what goes into it must not change: no objects, no nested tensors.
-    values = (value for value in tree.leaves(batch, objects=False).values() if isinstance(value, Tensor))
-    whole = [value for value in values if not value.is_floating_point() and not value.is_nested]
-    return mix(*fingerprints(whole).values())
+class NeedsMainThread(Exception):
+    """Reading ahead reached something that has to wait for the main thread. Nothing was lost."""
+
+
+def main_thread_only() -> None:
+    """Call before building or opening a loader, which may fork workers or run collectives."""
+    if getattr(this_thread, "reads_ahead", False):
+        raise NeedsMainThread
+
+
+def entry_for(kind: str, position: State, shard: Shard, own: bool) -> State:
+    return {"kind": kind} | ({"dp": shard.size, "ranks": {str(shard.rank): position}} if own else {"shared": position})
+
+
+def position_in(entry: State, name: str, kind: str, shard: Shard) -> State:
+    if entry["kind"] != kind:
+        raise ResumeError(f"'{name}' was saved as a {entry['kind']}, and is a {kind} now. {START_ANEW}")
+    return entry["shared"] if "shared" in entry else own_position(entry, name, shard)
+
+
+def own_position(entry: State, name: str, shard: Shard) -> State:
+    if entry["dp"] != shard.size:
+        raise ResumeError(
+            f"'{name}' was saved at dp={entry['dp']} and this run has dp={shard.size}. Its position is each DP rank's "
+            "own, as that of a stream or of a sampler that shards itself is, and cannot be divided anew. Resume at "
+            f"dp={entry['dp']}; tp, pp, cp and microbatches may change. {START_ANEW}"
+        )
+    if str(shard.rank) not in entry["ranks"]:
+        raise ResumeError(
+            f"This is DP rank {shard.rank}, and the state is rank {min(entry['ranks'])}'s. '{name}' has a position "
+            "on each rank, so save a state for each."
+        )
+    return entry["ranks"][str(shard.rank)]
+
+
+def check_unchanged(name: str, what: str, saved: int | None, now: int | None) -> None:
+    if saved is not None and now != saved:
+        raise ResumeError(
+            f"'{name}' had {saved} {what} when it was saved and has {now} now, so the saved position means other "
+            f"samples. Restore the loader as it was. {START_ANEW}"
+        )
+
+
+def check_same_start(name: str, epoch: int, saved: int | None, now: int | None) -> None:
+    if saved is not None and now != saved:
+        raise ResumeError(
+            f"'{name}' begins epoch {epoch} with other samples than it did before, so going on from its position "
+            "would repeat some and lose others. Restore its data and batch size, and seed it or give it state_dict "
+            f"and load_state_dict. {START_ANEW}"
+        )
+
+
+def ended_early(name: str, read: int) -> ResumeError:
+    return ResumeError(f"'{name}' ended before its saved position, batch {read}: the data has changed. {START_ANEW}")

@@ -1,151 +1,170 @@
-"""Group a feed's microbatches into optimizer steps, reading ahead without changing what is read."""
+"""Read a feed step by step, ahead of the training and without changing what is read."""
 
 from __future__ import annotations
 
-import math
+import copy
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Container, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from numbers import Integral
 
-from nemo_datastep.errors import DataExhausted
-from nemo_datastep.feed.background import Background, NeedsMainThread
-from nemo_datastep.feed.feeds import Feed
-from nemo_datastep.feed.holding import detached
-from nemo_datastep.feed.peers import Peers
+import numpy as np
+import torch
+from torch import Tensor
+
+from nemo_datastep.errors import BatchError, DataExhausted
+from nemo_datastep.feed.feed import Feed
 from nemo_datastep.feed.randomness import HostState, OwnRandomness
-from nemo_datastep.feed.staged import Announcement
+from nemo_datastep.feed.source import NeedsMainThread, State, this_thread
+from nemo_datastep.step import tree
 
 _STEPS_AHEAD = 2
 _WATCHED_STEPS = 2
 
 
-@dataclass
-class Step:
-    """This rank's microbatches for one step; at the end of the data, fewer or none.
+@dataclass(frozen=True, eq=False)
+class TrainStep:
+    """This rank's raw microbatches for one step; at the end of the data, fewer or none.
 
-    An `error` waits here until the step is due, so that reading ahead does not change what is trained.
+    position: the feed's state after them.
+    error: what reading raised. It waits until the step is due, so that reading ahead changes nothing.
+    ran_dry: an error only if no other rank has a batch either.
+    repeats: a source began again within the step, so ranks may hold the same samples by right.
     """
 
-    batches: list[Any] = field(default_factory=list)
+    number: int
+    batches: tuple[object, ...] = ()
+    position: State | None = None
     error: Exception | None = None
-    state: dict[str, Any] | None = None
-    announcement: Announcement | None = None
-    order_marks: dict[Any, int] = field(default_factory=dict)
-    exists: bool | None = None  # on any rank; None until the ranks have agreed
-    is_checked: bool = False
-    bad_value: str | None = None
-    prepared: Any = None
+    ran_dry: DataExhausted | None = None
+    is_skipped: bool = False
+    repeats: bool = False
+
+    @property
+    def is_end(self) -> bool:
+        return not self.batches and self.error is None and self.ran_dry is None
 
 
-class StepQueue:
-    """The steps that have been read and not yet used. Index 0 is the one that is due."""
+@dataclass(frozen=True)
+class Ramp:
+    """The microbatches of each step on a DP rank: a number, or a function of the step."""
 
-    def __init__(self, feed: Feed, microbatches: int, peers: Peers, *, prefetch: bool, reuse: bool) -> None:
-        self.feed, self._microbatches, self._peers = feed, microbatches, peers
-        self._prefetch, self._reuse = prefetch, reuse
-        self._steps: deque[Step] = deque()
-        self._unfinished: Step | None = None
-        self._example: Step | None = None
-        self._background = Background()
-        self._quiet_steps = 0
-        self._draws = OwnRandomness.draws
+    given: int | Callable[[int], int]
+
+    def at(self, step: int) -> int:
+        count = self.given(step) if callable(self.given) else self.given
+        if not isinstance(count, Integral) or isinstance(count, bool) or int(count) < 1:
+            where = f" at step {step}" if callable(self.given) else ""
+            raise ValueError(f"microbatches must be a whole number of 1 or more, not {count!r}{where}.")
+        return int(count)
+
+    def steps_for(self, microbatches: int, first_step: int) -> int:
+        if not callable(self.given):
+            return -(-microbatches // self.given)
+        step = first_step
+        while microbatches > 0:
+            microbatches, step = microbatches - self.at(step), step + 1
+        return step - first_step
+
+
+class StepReader:
+    """`waiting` are the steps that have been read and not yet used. The first is the one that is due."""
+
+    def __init__(self, feed: Feed, ramp: Ramp, skipped: Container[int], prefetch: bool, reuse: bool) -> None:
+        self.feed, self.ramp, self._skipped = feed, ramp, skipped
+        self._prefetch, self.reuses = prefetch, reuse
+        self.waiting: deque[TrainStep] = deque()
         self.waited_seconds = 0.0
-        self.length = self._agreed_length()
+        self._example: tuple[object, ...] = ()
+        self._thread: ThreadPoolExecutor | None = None  # one for all steps: a loader's objects may be bound to it
+        self._quiet_steps, self._draws = 0, OwnRandomness.draws
 
-    def _agreed_length(self) -> int | None:
-        batches, error = None, None
-        try:
-            batches = self.feed.length()
-        except Exception as raised:
-            error = raised
-        unknown, most = self._peers.agree(error, batches is None, batches or 0)
-        return None if unknown else math.ceil(most / self._microbatches)
-
-    def peek(self, index: int) -> Step:
-        """The step at `index`, read if need be."""
+    def peek(self, index: int) -> TrainStep:
         started = time.perf_counter()
-        while len(self._steps) <= index:
-            self._read()
+        while len(self.waiting) <= index:
+            self.waiting.append(self._read())
         self.waited_seconds += time.perf_counter() - started
-        return self._steps[index]
-
-    def exists(self, index: int) -> bool:
-        """Whether any rank has a batch or an error for that step. All ranks must ask together."""
-        step = self.peek(index)
-        if step.exists is None:
-            any_batch, any_error = self._peers.largest(bool(step.batches), step.error is not None)
-            step.exists = bool(any_batch or any_error)
-            if any_batch and isinstance(step.error, DataExhausted):
-                step.error = None  # a stage is dry only once all DP ranks are
-        return step.exists
-
-    def pop(self) -> Step:
-        return self._steps.popleft()
-
-    def clear(self) -> None:
-        self._steps.clear()
-        self._unfinished = None
+        return self.waiting[index]
 
     @contextmanager
-    def reading_ahead(self, steps_left: float, prepare: Callable[[Step], None]) -> Iterator[None]:
+    def reading_ahead(self, steps_left: float, prepare: Callable[[TrainStep], None]) -> Iterator[None]:
         """While the body computes, read one more step and `prepare` the next in the background.
 
         The global random generators are shared by all threads. So the first steps are watched, and from
         the moment that the loader or the model draws from one, reading stays in the main thread.
         """
-
-        def work() -> None:
-            if len(self._steps) < min(_STEPS_AHEAD, steps_left) and all(s.batches for s in self._steps):
-                self._read(in_background=True)
-            if self._steps:
-                prepare(self._steps[0])
-
         if not self._prefetch:
             yield
             return
-        before = HostState()
-        safe = self._quiet_steps >= _WATCHED_STEPS and OwnRandomness.draws == self._draws
-        with self._background.running(work) if safe else nullcontext():
-            yield
+        before, work = HostState(), None
+        if self._quiet_steps >= _WATCHED_STEPS and OwnRandomness.draws == self._draws:
+            self._thread = self._thread or ThreadPoolExecutor(1, thread_name_prefix="nemo_datastep.prefetch")
+            gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+            work = self._thread.submit(self._work_ahead, steps_left, prepare, gpu)
+        yield
+        if work is not None:
             computed = time.perf_counter()
-        self.waited_seconds += time.perf_counter() - computed
+            work.result()
+            self.waited_seconds += time.perf_counter() - computed
         self._quiet_steps += 1
         self._prefetch = before.same_as(HostState()) and OwnRandomness.draws == self._draws
 
     def close(self) -> None:
-        self._background.close()
-        self.clear()
+        if self._thread is not None:
+            self._thread.shutdown()
+        self._thread = None
+        self.waiting.clear()
         self.feed.close()
 
-    def _read(self, in_background: bool = False) -> None:
-        if self._example is not None:
-            self._steps.append(Step(self._example.batches))
-            return
-        step = self._unfinished = self._unfinished or Step()
+    def _work_ahead(self, steps_left: float, prepare: Callable[[TrainStep], None], gpu: int | None) -> None:
+        if gpu is not None and torch.cuda.is_available():
+            torch.cuda.set_device(gpu)  # a new thread starts on GPU 0
+        this_thread.reads_ahead = True
+        if len(self.waiting) < min(_STEPS_AHEAD, steps_left) and all(step.batches for step in self.waiting):
+            with suppress(NeedsMainThread):
+                self.waiting.append(self._read())
+        if self.waiting:
+            prepare(self.waiting[0])
+
+    def _read(self) -> TrainStep:
+        feed, number, ran_dry = self.feed, self.feed.step, None
+        is_skipped, batches = number in self._skipped, self._example
         try:
-            self._fill(step)
-            step.state, step.order_marks = self.feed.finish_step(), self.feed.order_marks()
+            try:
+                batches = batches or tuple(feed.read(self.ramp.at(number), detached, is_skipped))
+            except StopIteration:
+                pass
+            except DataExhausted as lack:
+                if not feed.has_ended:  # the loader's own
+                    raise
+                ran_dry = lack
+            feed.finish_step()
+            position = None if self.reuses else feed.state_dict()
         except NeedsMainThread:
             raise
         except Exception as error:
-            step.batches, step.error = [], error
-            if in_background and hasattr(error, "add_note"):
+            if getattr(this_thread, "reads_ahead", False) and hasattr(error, "add_note"):
                 error.add_note("The loader ran in a background thread; MegatronStrategy(prefetch=False) has none.")
-        if self._reuse and step.error is None:
-            self._example, step.state = step, None
-        self._unfinished = None
-        self._steps.append(step)
+            return TrainStep(number, error=error)
+        self._example = batches if self.reuses and not is_skipped else self._example
+        return TrainStep(number, batches, position, None, ran_dry, is_skipped, feed.repeated_at == number)
 
-    def _fill(self, step: Step) -> None:
-        step.announcement = self.feed.enter_step() or step.announcement
-        try:
-            while len(step.batches) < self._microbatches:
-                step.batches.append(detached(self.feed.take()))
-        except StopIteration:
-            pass
-        except DataExhausted as dry:
-            # A short step is still trained on; the step after it finds nothing.
-            step.error = None if step.batches else dry
+
+def detached(batch: object) -> object:
+    """A copy that stays as it is, should the loader refill the same dict or buffer for its next batch."""
+    try:
+        values = tree.leaves(batch, as_tensors=False, objects=False)
+        return tree.rebuild(batch, {path: _copied(value) for path, value in values.items()})
+    except BatchError:  # a container that cannot be rebuilt is the data step's to take or refuse
+        return batch
+
+
+def _copied(value: object) -> object:
+    if type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
+        # A DataLoader's workers and its pinning make new tensors, and an expanded one would grow.
+        is_new = value.is_cpu and (value.is_shared() or value.is_pinned())
+        return value if is_new or 0 in value.stride() else value.clone()
+    return copy.copy(value) if isinstance(value, (list, np.ndarray)) else value

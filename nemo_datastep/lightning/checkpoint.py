@@ -9,20 +9,26 @@ from __future__ import annotations
 import os
 import shutil
 import uuid
+import zipfile
+import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from nemo_datastep.errors import ResumeError
-from nemo_datastep.feed.peers import Peers
+from nemo_datastep.feed.feed import merged
+from nemo_datastep.feed.world import World
+from nemo_datastep.lightning import internals
 from nemo_datastep.lightning.loader import Progress
 from nemo_datastep.lightning.options import refuse
 from nemo_datastep.megatron import sharded
-from nemo_datastep.topology import Rank
+from nemo_datastep.megatron.chunks import Chunk
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEY = "nemo_datastep"
 _INDEX = "trainer.pt"
 # What pickles of NumPy's numbers and arrays name. Datasets' states often hold some.
@@ -30,61 +36,70 @@ _NUMPY: list[Any] = [np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.int64
 _NUMPY += {type(np.dtype(code)) for code in np.typecodes["All"]}
 
 
-def _local(path: Any) -> Path:
+def _local(path: str | Path) -> Path:
     if "://" in str(path):
         raise refuse(f"the checkpoint path {path}", "use a directory that all ranks share")
     return Path(path)
 
 
 def save(
-    path: Any,
+    path: str | Path,
     checkpoint: dict[str, Any],
-    chunks: list[Any],
-    optimizer: Any,
+    chunks: list[Chunk],
+    optimizer: torch.optim.Optimizer | None,
     progress: Progress | None,
-    rank: Rank,
-    peers: Peers,
+    world: World,
 ) -> None:
-    """Write Lightning's `checkpoint` with the shards and every DP rank's data position. All ranks must call."""
-    first = rank == rank.topology.rank(device=rank.device)
-    target, shards = peers.gather((_local(path), f"shards-{uuid.uuid4().hex[:8]}"))[0]
-    draft = target.with_name(f".{target.name}.saving")
-
-    def on_first_rank(work: Any) -> None:
-        error = None
-        try:
-            if first:
-                work()
-        except Exception as raised:
-            error = raised
-        peers.agree(error)
-
-    def begin() -> None:
-        if target.exists() and not (target / _INDEX).is_file() and (target.is_file() or any(target.iterdir())):
-            raise FileExistsError(f"{target} exists and is no MegatronStrategy checkpoint. Choose another path.")
-        shutil.rmtree(draft, ignore_errors=True)
-        (draft / shards).mkdir(parents=True)
-
-    on_first_rank(begin)
+    """Write Lightning's `checkpoint` with the shards and the data's position. All ranks must call."""
+    target, shards = world.gather((_local(path), f"shards-{uuid.uuid4().hex[:8]}"))[0]
+    # Not by the target's own name, under which Lightning would take a draft for SLURM's newest checkpoint.
+    draft = target.with_name(f".saving-{zlib.crc32(os.fsencode(target.name)):08x}")
+    with world.together():
+        _check_weights(chunks, target)
+    with world.together():
+        if world.is_first:
+            if target.exists() and not (target / _INDEX).is_file() and (target.is_file() or any(target.iterdir())):
+                raise FileExistsError(f"{target} exists and is no MegatronStrategy checkpoint. Choose another path.")
+            shutil.rmtree(draft, ignore_errors=True)
+            (draft / shards).mkdir(parents=True)
     common = sharded.save(draft / shards, chunks, optimizer)
-    own_feed = progress.feed if progress and rank.tp == rank.cp == rank.pp == 0 else None
-    everyone = peers.gather_on_first((common, own_feed))
+    names = world.gather(sorted(os.listdir(draft / shards)) if world.is_first else [])[0]
+    with world.together():
+        sums = {name: _checksum(draft / shards / name) for name in _own_part(names)}
+    everyone = world.gather_on_first((common, sums, progress.feed if progress and world.speaks_for_replica else None))
+    with world.together():
+        if world.is_first:
+            feeds = [feed for *_, feed in everyone if feed is not None]
+            extra = {
+                "version": FORMAT_VERSION,
+                "shards": shards,
+                "sums": {name: crc for _, own, _ in everyone for name, crc in own.items()},
+                "optimizer": _merged([common for common, *_ in everyone]),
+                "data": progress and {**vars(progress), "feed": merged(feeds) if feeds else None},
+            }
+            with (draft / _INDEX).open("wb") as file:
+                torch.save({**checkpoint, KEY: extra}, file)
+                file.flush()
+                os.fsync(file.fileno())
+            _publish(draft, target, shards)
 
-    def finish() -> None:
-        data = progress and {**vars(progress), "feed": [feed for _, feed in everyone if feed is not None]}
-        extra = {
-            "version": FORMAT_VERSION,
-            "shards": shards,
-            "optimizer": _merged([c for c, _ in everyone]),
-            "data": data,
-        }
-        with (draft / _INDEX).open("wb") as file:
-            torch.save({**checkpoint, KEY: extra}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        _publish(draft, target, shards)
 
-    on_first_rank(finish)
+def _check_weights(chunks: list[Chunk], target: Path) -> None:
+    for name, parameter in (item for chunk in chunks for item in chunk.named_parameters()):
+        if not parameter.isfinite().all():
+            raise RuntimeError(f"The weight '{name}' is not finite, so {target} is not saved.")
+
+
+def _own_part(names: Iterable[str]) -> list[str]:
+    return sorted(names)[dist.get_rank() :: dist.get_world_size()]
+
+
+def _checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            crc = zlib.crc32(block, crc)
+    return crc
 
 
 def _merged(commons: list[Any]) -> Any:
@@ -109,41 +124,48 @@ def _publish(draft: Path, target: Path, shards: str) -> None:
             shutil.rmtree(old)
 
 
-def load(path: Any, weights_only: bool | None) -> tuple[dict[str, Any], Path]:
+def load(path: str | Path, weights_only: bool | None) -> tuple[dict[str, Any], Path]:
     """Lightning's checkpoint dict, and the directory of its shards."""
     index = _local(path) / _INDEX
     if not index.is_file():
         raise FileNotFoundError(f"{path} is no MegatronStrategy checkpoint: that is a directory with {_INDEX} in it.")
+    try:
+        with zipfile.ZipFile(index) as archive:  # torch writes sums, unless told not to, and never checks them
+            if (member := archive.testzip()) and archive.getinfo(member).CRC:
+                raise _damaged(index)
+    except zipfile.BadZipFile as error:
+        raise _damaged(index) from error
     with torch.serialization.safe_globals(_NUMPY):
         checkpoint = torch.load(index, map_location="cpu", weights_only=weights_only is not False)
-    if (version := checkpoint[KEY]["version"]) != FORMAT_VERSION:
+    extra = checkpoint[KEY]
+    if extra["version"] not in (1, FORMAT_VERSION):
         raise ResumeError(
-            f"{path} has format version {version!r}, and this nemo_datastep reads version {FORMAT_VERSION}. "
-            "Load it with the release that wrote it, or a later one."
+            f"{path} has format version {extra['version']!r}, and this nemo_datastep reads versions up to "
+            f"{FORMAT_VERSION}. Load it with the release that wrote it, or a later one."
         )
-    return checkpoint, index.with_name(checkpoint[KEY]["shards"])
+    if extra["version"] == 1:  # it has no sums, and a list of the DP ranks' states
+        extra["sums"] = {}
+        if data := extra["data"]:
+            data["feed"] = merged(data["feed"]) if data["feed"] else None
+    return checkpoint, index.with_name(extra["shards"])
+
+
+def check_shards(directory: Path, sums: dict[str, int], world: World) -> None:
+    with world.together():
+        for name in _own_part(sums):
+            if not (directory / name).is_file() or _checksum(directory / name) != sums[name]:
+                raise _damaged(directory / name)
+
+
+def _damaged(path: Path) -> ResumeError:
+    return ResumeError(f"{path} is missing or is not as it was saved. Copy it again, or use an earlier checkpoint.")
 
 
 def resume_progress(checkpoint: dict[str, Any], dp_rank: int, resume_data: bool) -> Progress:
-    """Where this DP rank's data stands, with Lightning's loop counters in `checkpoint` set to match.
-
-    Those counters depend on the hook that saved them: a run that max_steps stopped in mid-epoch, for
-    one, records that epoch as finished. The data's own position is exact.
-    """
-    data = checkpoint[KEY]["data"] or {"epoch": checkpoint["epoch"], "steps_in_epoch": 0, "feed": []}
-    # At another DP size any rank's state will do: it makes the feed refuse, with both sizes.
-    feed = data["feed"][dp_rank % len(data["feed"])] if data["feed"] and resume_data else None
+    """Where the data stands, with Lightning's loop counters in `checkpoint` set to match."""
+    data = checkpoint[KEY]["data"] or {"epoch": checkpoint["epoch"], "feed": None}
+    if (feed := data["feed"] if resume_data else None) and dp_rank:
+        feed = feed | {"consumed": {}}  # the ranks' counts are added up
     progress = Progress(checkpoint["global_step"], data["epoch"], data["steps_in_epoch"] if feed else 0, feed)
-
-    def counts(number: int, begun: int = 0) -> dict[str, int]:
-        return {"ready": number + begun, "started": number + begun, "processed": number, "completed": number}
-
-    def batches(total: int, current: int) -> dict[str, Any]:
-        return {"total": counts(total), "current": counts(current), "is_last_batch": False}
-
-    loop = checkpoint["loops"]["fit_loop"]
-    loop["epoch_progress"] = dict.fromkeys(("total", "current"), counts(progress.epoch, bool(progress.steps_in_epoch)))
-    loop["epoch_loop.batch_progress"] = batches(progress.step, progress.steps_in_epoch)
-    loop["epoch_loop.val_loop.batch_progress"] = batches(0, 0)
-    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = progress.step
+    internals.set_counters(checkpoint, progress.step, progress.epoch, progress.steps_in_epoch)
     return progress

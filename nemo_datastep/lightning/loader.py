@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-import dataclasses
+import itertools
+import logging
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import lightning.pytorch as pl
 
 from nemo_datastep.errors import DataExhausted
-from nemo_datastep.feed.feeds import EpochFeed
-from nemo_datastep.feed.peers import on_every_rank
-from nemo_datastep.feed.steps import Step, StepQueue
+from nemo_datastep.feed.building import cannot_restart
+from nemo_datastep.feed.feed import Feed, Stage, total
+from nemo_datastep.feed.loaders import Loader
+from nemo_datastep.feed.source import Length, Shard, State
+from nemo_datastep.feed.staged import StagedLoader
+from nemo_datastep.feed.steps import StepReader, TrainStep
+from nemo_datastep.feed.world import World, on_every_rank
+from nemo_datastep.lightning import internals
+
+log = logging.getLogger("nemo_datastep")
 
 
 @dataclass(frozen=True)
@@ -24,126 +31,238 @@ class Progress:
     step: int
     epoch: int
     steps_in_epoch: int = 0
-    feed: dict[str, Any] | None = None
-
-
-class Ticket:
-    """Stands for a step in Lightning's hands. Lightning fetches early; the step is taken only when due."""
-
-    def __init__(self, loader: StepLoader) -> None:
-        self.loader = loader
+    feed: State | None = None
 
 
 class StepLoader:
-    """Wraps one of the user's loaders, which stays at `loader`. Only the training one has `progress`."""
+    """Wraps one of the user's loaders, which stays at `loader`. Its items are itself: a step is taken when due."""
 
-    def __init__(self, loader: Any, queue: StepQueue, trainer: pl.Trainer, progress: Progress | None) -> None:
-        self.loader, self.queue, self.progress, self._trainer = loader, queue, progress, trainer
-        self.steps_used = 0
-        self.unchecked_from = 0  # `steps_used` at the last start of a stage
-        self._epoch = progress.epoch if progress and progress.steps_in_epoch else None
-        self._in_epoch = progress.steps_in_epoch if progress else 0
-        if queue.length == 0:
-            raise self._empty()
+    def __init__(self, loader: Loader, reader: StepReader, world: World, trainer: pl.Trainer) -> None:
+        self.loader, self.reader, self.feed, self._world, self._trainer = loader, reader, reader.feed, world, trainer
+        self.steps_in_epoch = self.steps_compared = 0
+        self._length: Length | None = None  # in microbatches
+        self._steps: int | None = None  # of this epoch
+        self._has_more, self._started_at, self.is_used = True, -1, False
+        self._kept: list[TrainStep] = []  # what the sanity check took from an iterator
 
     @property
     def dataset(self) -> Any:
         return self.loader.dataset
 
     @property
-    def batch_size(self) -> Any:
+    def batch_size(self) -> int:
         return self.loader.batch_size
 
     @property
-    def step_number(self) -> int:
-        return self.progress.step if self.progress else self._in_epoch
-
-    def __len__(self) -> int:
-        if self.queue.length is None:
-            raise TypeError("The loader's length is not known.")
-        return self.queue.length
-
-    def __iter__(self) -> Iterator[Ticket]:
-        self._begin()
-        number = self._in_epoch
-        while number < self._limit():
-            ahead = number - self._in_epoch
-            if not (self.queue.feed.surely_goes_on(self.step_number + ahead) or self.queue.exists(ahead)):
-                if number == 0 and (self._has_epochs or not self.step_number):
-                    raise self._empty()
-                if number == self._in_epoch:
-                    self._stop_training()
-                return
-            yield Ticket(self)
-            number += 1
-
-    def due(self) -> Step:
-        """The step whose turn it is. Raises `StopIteration` if the data turns out to have ended."""
-        if not self.queue.exists(0):
-            self._stop_training()
-            raise StopIteration
-        return self.queue.peek(0)
-
-    @contextmanager
-    def use(self, prepare: Callable[[Step], None]) -> Iterator[None]:
-        """Read ahead while the body runs the due step, which counts as done only if the body succeeds."""
-        step = self.queue.pop()
-        # What is read past the limit of an epoch would be lost when the next one begins.
-        steps_left = self._limit() - self._in_epoch - 1 if self._has_epochs else math.inf
-        with self.queue.reading_ahead(steps_left, prepare):
-            yield
-        self._in_epoch += 1
-        self.steps_used += 1
-        if self.progress is not None and self._epoch is not None:
-            feed = step.state or self.progress.feed
-            self.progress = Progress(self.progress.step + 1, self._epoch, self._in_epoch, feed)
-            if self._trainer.fit_loop.epoch_loop.batch_progress.is_last_batch:
-                self.progress = dataclasses.replace(self.progress, epoch=self._epoch + 1, steps_in_epoch=0)
-            if step.state is not None:
-                self.queue.feed.trained(step.state)
-
-    # Lightning takes these two as the sign of a loader that resumes. The strategy saves `progress`
-    # itself, since Lightning would keep rank 0's alone.
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+    def number(self) -> int:
+        return self.steps_in_epoch
 
     @property
-    def _has_epochs(self) -> bool:
-        return isinstance(self.queue.feed, EpochFeed)
+    def steps_left(self) -> float:
+        """After the due one, of those that may be read."""
+        return math.inf
 
-    def _begin(self) -> None:
-        # Lightning may ask for an iterator twice in an epoch, and before it has restored its counters.
-        epoch = max(self._trainer.current_epoch, self.progress.epoch) if self.progress else 0
-        if self.progress is not None and epoch == self._epoch:
-            return
-        self._epoch, self._in_epoch = epoch, 0
-        if isinstance(self.queue.feed, EpochFeed):
-            self.queue.clear()
-            self.queue.feed.begin_epoch(epoch)
+    def __len__(self) -> int:
+        if self._steps is None:
+            raise TypeError("The loader's length is not known.")
+        return self._steps
 
-    def _limit(self) -> float:
-        length = math.inf if self.queue.length is None else self.queue.length
-        limit = self._trainer.limit_train_batches if self.progress else 1.0
-        if isinstance(limit, int):
-            return min(length, limit)
-        return length if length == math.inf else int(length * limit)
+    def __iter__(self) -> Iterator[StepLoader]:
+        self.steps_in_epoch, self._started_at, goes_on = 0, -1, self._started_at >= 0 and self._has_more
+        if self._kept or (goes_on and cannot_restart(self.loader)):
+            self.reader.waiting.extendleft(reversed(self._kept))
+        else:
+            self.measure(epoch=0)
+        self._kept, self._has_more = [], True
+        while self.has_step():
+            yield self
 
-    def _stop_training(self) -> None:
-        """Stages have no next epoch, so their end is the end of the run."""
-        if self._has_epochs:
-            return
-        if not self._trainer.fit_loop._can_stop_early:
-            message = f"The last stage ended at step {self.step_number}, before min_steps or min_epochs."
-            raise on_every_rank(DataExhausted(message))
-        self._trainer.should_stop = True
+    def measure(self, epoch: int | None = None) -> None:
+        """Agree on the length, after beginning `epoch` if one is given."""
+        length, error = None, None
+        try:
+            if epoch is not None:
+                self.reader.waiting.clear()
+                self.feed.step = self.number
+                self.feed.begin_epoch(epoch)
+            length = self.feed.source.length()
+        except Exception as raised:
+            error = raised
+        is_unknown, *most = self._world.agree(error, length is None, *(length or (0, 0)))
+        self._length = None if is_unknown else Length(*most)
+        if self._length is not None:
+            self._steps = self.steps_in_epoch + self.reader.ramp.steps_for(self._length.left, self.number)
+        if self._steps == 0:
+            raise self._empty()
+
+    def has_step(self) -> bool:
+        """Every step says whether another follows. For the first of an epoch or a stage, the ranks must ask."""
+        is_first = self._started_at < 0 or self.feed.starts_stage(self.number)
+        if self._has_more and is_first and self._started_at != self.number:
+            self._started_at, self._has_more = self.number, self._start()
+        return self._has_more
+
+    def foresees_more(self) -> bool:
+        if self.steps_left <= 0 or self.reader.peek(0).error is not None:
+            return False
+        return self.feed.must_have(self.number + 1) or not self.reader.peek(1).is_end
+
+    def take(self, has_more: bool) -> None:
+        """The due step is opened, and the ranks have agreed on whether another follows."""
+        step, self._has_more = self.reader.waiting.popleft(), has_more
+        self.steps_in_epoch += 1
+        if self._trainer.sanity_checking and cannot_restart(self.loader):
+            self._kept.append(step)
+
+    def _start(self) -> bool:
+        if not self.feed.has_epochs and (self.feed.starts_stage(self.number) or not self.is_used):
+            self.steps_compared = 0
+            consumed = self._world.gather_on_first(self.feed.consumed if self._world.speaks_for_replica else {})
+            if consumed:
+                log.info("%s", self.feed.announcement(total(consumed)))
+        with self._world.patiently():
+            step = self.reader.peek(0)
+        if self._world.agree(step.error, bool(step.batches))[0]:
+            return True
+        self._world.agree(step.ran_dry)
+        if not (self.steps_in_epoch if self.feed.has_epochs else self.number):
+            raise self._empty()
+        return False
 
     def _empty(self) -> Exception:
         return on_every_rank(
             DataExhausted(
-                f"The {'training' if self.progress else 'evaluation'} loader gave no batch on any rank. Check that "
-                "the dataset is not empty, that drop_last leaves a batch, and that it is no used-up generator."
+                f"The {'training' if self._trainer.training else 'evaluation'} loader gave no batch on any rank. Check "
+                "that the dataset is not empty, that drop_last leaves a batch, and that it is no used-up generator."
             )
         )
+
+
+def training_feed(loader: Loader, at: Progress, shard: Shard, microbatches: object) -> Feed:
+    state = at.feed
+    if isinstance(loader, StagedLoader):
+        if loader.microbatches not in (None, microbatches):
+            raise ValueError(
+                f"StagedLoader has microbatches={loader.microbatches} and the strategy has {microbatches}. "
+                "Give the number once, to the strategy."
+            )
+        feed = loader.feed
+        if state is None and at.step and feed.step == at.step:  # the same trainer is fitting again
+            state = loader.state_dict()
+    else:
+        feed = Feed("plain loader", [Stage("train", 0, loader)], shard)
+    feed.start_at(at.step, shard)
+    if state is not None:
+        feed.load_state_dict(state)
+    feed.step = at.step
+    return feed
+
+
+class TrainLoader(StepLoader):
+    """It also knows the epoch, its limits, and the position that has been trained on."""
+
+    def __init__(self, loader: Loader, reader: StepReader, world: World, trainer: pl.Trainer, at: Progress) -> None:
+        super().__init__(loader, reader, world, trainer)
+        self._before = self._after = at  # the step that was last taken
+        self._epoch = at.epoch if at.steps_in_epoch else None
+        self.steps_in_epoch = at.steps_in_epoch
+        if isinstance(loader, StagedLoader):
+            start = self.feed.state_dict()
+            loader.trained = lambda: self.progress.feed or start
+        elif at.steps_in_epoch:
+            self.measure()
+        self.begin_epoch()
+
+    @property
+    def progress(self) -> Progress:
+        """A step is committed by Lightning's count of updates, so one that fails on the way is run again."""
+        return self._after if self._trainer.global_step >= self._after.step else self._before
+
+    @property
+    def number(self) -> int:
+        return self._after.step
+
+    @property
+    def steps_left(self) -> float:
+        # What is read past the limit of an epoch would be lost when the next one begins.
+        return self._limit(self._steps) - self.steps_in_epoch - 1 if self.feed.has_epochs else math.inf
+
+    def __iter__(self) -> Iterator[StepLoader]:
+        return itertools.repeat(self)
+
+    # Lightning takes these two as the sign of a loader that resumes. The strategy saves `progress`
+    # itself, since Lightning would keep rank 0's alone.
+    def state_dict(self) -> State:
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        pass
+
+    def begin_epoch(self) -> None:
+        # This may come before Lightning has restored its counters.
+        if (epoch := max(self._trainer.current_epoch, self._after.epoch)) == self._epoch:
+            return
+        self._epoch, self.steps_in_epoch, self._has_more, self._started_at = epoch, 0, True, -1
+        self._before = self._after = replace(self._after, epoch=epoch, steps_in_epoch=0)
+        if self.feed.has_epochs:
+            self.measure(epoch)
+            self._tell_length()
+
+    def has_step(self) -> bool:
+        if self._started_at < 0 and self.feed.has_epochs:
+            self.measure()  # the epoch's hooks may have changed the data
+            self._tell_length()
+        if self.steps_in_epoch >= self._limit(self._steps):
+            return False
+        if super().has_step() or self.feed.has_epochs:
+            return self._has_more
+        if not internals.may_stop(self._trainer):
+            message = f"The last stage ended at step {self.number}, before min_steps or min_epochs."
+            raise on_every_rank(DataExhausted(message))
+        self._trainer.should_stop = True  # stages have no next epoch
+        return False
+
+    def foresees_more(self) -> bool:
+        is_sure = self._steps is not None and self.steps_in_epoch + 1 < self._steps and not self.feed.source.is_own
+        return self.steps_in_epoch + 1 < self._limit(self._steps) and (is_sure or super().foresees_more())
+
+    def take(self, has_more: bool) -> None:
+        step, self.is_used = self.reader.peek(0), True
+        super().take(has_more)
+        position = step.position or self._after.feed
+        if not has_more and self.feed.has_epochs and self.reader.waiting:
+            position = self.reader.waiting[0].position or position  # it knows that the data has ended
+        assert self._epoch is not None
+        place = (self._epoch, self.steps_in_epoch) if has_more else (self._epoch + 1, 0)
+        self._before, self._after = self._after, Progress(self.number + 1, *place, position)
+        internals.set_last_batch(self._trainer, not has_more)
+        if self._steps is not None and has_more != (self.steps_in_epoch < self._trainer.num_training_batches):
+            internals.set_epoch_length(self._trainer, self.steps_in_epoch + has_more)  # its len() was wrong
+
+    def steps_of_the_run(self) -> int | None:
+        trainer = self._trainer
+        if self._length is None or self._steps is None or self._epoch is None or trainer.max_epochs in (None, -1):
+            return None
+        most = trainer.max_steps if trainer.max_steps >= 0 else math.inf
+        steps = self.number - self.steps_in_epoch + int(min(self._steps, self._limit(self._steps)))
+        for _ in range(self._epoch + 1, trainer.max_epochs or 0):
+            if steps < most:
+                whole = self.reader.ramp.steps_for(self._length.whole, steps)
+                steps += int(min(whole, self._limit(whole)))
+        return int(min(steps, most))
+
+    def close(self) -> None:
+        self.reader.close()
+        if isinstance(self.loader, StagedLoader):
+            self.loader.load_state_dict(self.loader.state_dict())  # what was read ahead has not been trained on
+
+    def _tell_length(self) -> None:
+        if self._steps is not None:
+            internals.set_epoch_length(self._trainer, int(min(self._steps, self._limit(self._steps))))
+
+    def _limit(self, steps: int | None) -> float:
+        limit = self._trainer.limit_train_batches
+        if isinstance(limit, int):
+            return limit
+        # A reused example never ends, so there the length is the limit.
+        return math.inf if steps is None or (limit == 1 and not self.reader.reuses) else int(steps * limit)

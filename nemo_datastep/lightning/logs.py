@@ -16,7 +16,7 @@ import torch
 from torchmetrics import Metric
 
 from nemo_datastep import live
-from nemo_datastep.feed.peers import Peers
+from nemo_datastep.feed.world import World
 from nemo_datastep.lightning.options import refuse
 from nemo_datastep.step.description import size_of
 
@@ -36,8 +36,8 @@ class StepLogs:
     would differ between ranks, and `sync_dist` would hang.
     """
 
-    def __init__(self, module: pl.LightningModule, peers: Peers) -> None:
-        self._module, self._peers = module, peers
+    def __init__(self, module: pl.LightningModule, world: World) -> None:
+        self._module, self._world = module, world
         self._calls: defaultdict[str, list[_Call]] = defaultdict(list)
         self._logged: set[str] = set()
         self.raw_batch: Any = None  # the microbatch being run, whose rows weigh a call without batch_size
@@ -51,6 +51,8 @@ class StepLogs:
             del vars(self._module)["log"]
 
     def _record(self, name: str, value: Any, *args: Any, **options: Any) -> None:
+        if (scope := live.current_scope()) is not None and scope.is_filler:
+            return
         rank = live.current_rank()
         options |= dict(zip(("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx"), args, strict=False))
         if isinstance(value, Metric):
@@ -65,10 +67,11 @@ class StepLogs:
             shared = {k: v for k, v in options.items() if k not in ("sync_dist", "sync_dist_group", "rank_zero_only")}
             self._calls[name].append(_Call(rank.stage, value, weight, shared))
 
+    def has_calls(self) -> bool:
+        return bool(self._calls)
+
     def release(self) -> None:
-        if not self._peers.largest(len(self._calls))[0]:
-            return
-        everyone = self._peers.gather(dict(self._calls))
+        everyone = self._world.gather(dict(self._calls))
         for name in sorted({name for calls in everyone for name in calls}):
             calls = [call for calls in everyone for call in calls.get(name, [])]
             latest = max(call.stage for call in calls)
@@ -97,20 +100,3 @@ def _reduce(calls: list[_Call]) -> tuple[Any, Any]:
         return {"sum": sum, "max": max, "min": min}[how](values), weight  # type: ignore[operator]
     # A rank with nothing to count may have logged 0/0.
     return sum(call.value * call.weight / weight for call in calls if call.weight), weight
-
-
-class LateNumber:
-    """The newest value of a tensor that has reached the host, for a progress bar that must not wait."""
-
-    def __init__(self) -> None:
-        self._value: float | None = None
-        self._on_its_way: tuple[torch.Tensor, Any] | None = None
-
-    def update(self, tensor: torch.Tensor) -> float | None:
-        if not tensor.is_cuda:
-            return tensor.item()
-        if self._on_its_way is not None and self._on_its_way[1].query():
-            self._value, self._on_its_way = self._on_its_way[0].item(), None
-        if self._on_its_way is None:
-            self._on_its_way = tensor.to("cpu", non_blocking=True), torch.cuda.current_stream().record_event()
-        return self._value

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterable
+from numbers import Integral
 from typing import Any
 
 import lightning.pytorch as pl
@@ -10,11 +12,13 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
+from nemo_datastep.lightning import internals
 from nemo_datastep.megatron.chunks import ModelChunks, as_list
 from nemo_datastep.megatron.microbatches import DataStepFn
 from nemo_datastep.step.data_step import default_data_step
 
 _STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
+_GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 _SKIPPED_HOOKS = {
     "backward": "megatron-core's schedule runs the backward pass",
     "on_before_batch_transfer": "do this in a data_step",
@@ -29,12 +33,26 @@ _CALLBACKS = {
     "BaseFinetuning": "the trained parameters are fixed when the run starts; freeze them in configure_model",
     "BatchSizeFinder": "it restarts the loop under the strategy's feet",
     "LearningRateFinder": "it restarts the loop under the strategy's feet",
-    "OnExceptionCheckpoint": "a save needs all ranks, and an exception may reach only one",
 }
 
 
 def refuse(what: str, instead: str) -> ValueError:
     return ValueError(f"MegatronStrategy does not support {what}: {instead}.")
+
+
+def refuse_several_loaders() -> ValueError:
+    return refuse(
+        "several training loaders or a CombinedLoader",
+        "read them in turn with RoundRobin([...]). Lightning takes a list of batches for several loaders too, "
+        "so wrap one: DataLoader(batches, batch_size=None)",
+    )
+
+
+def step_numbers(steps: Iterable[int]) -> frozenset[int]:
+    numbers = frozenset(steps) if isinstance(steps, Iterable) else None
+    if numbers is None or not all(isinstance(step, Integral) and int(step) >= 0 for step in numbers):
+        raise ValueError(f"skip_steps must be whole numbers from 0, such as (4120, 4121) or a range, not {steps!r}.")
+    return numbers
 
 
 def check_options(trainer: pl.Trainer, module: pl.LightningModule) -> None:
@@ -45,18 +63,18 @@ def check_options(trainer: pl.Trainer, module: pl.LightningModule) -> None:
         raise refuse("accumulate_grad_batches", f"use MegatronStrategy(microbatches={trainer.accumulate_grad_batches})")
     if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise refuse("overfit_batches", "use limit_train_batches with shuffle=False, or reuse_example_batch=True")
-    if getattr(strategy, "_layer_sync", None):
+    if internals.syncs_batch_norm(trainer):
         raise refuse("sync_batchnorm", "pipeline stages do not run the same layers")
-    if getattr(trainer, "_val_check_time_interval", None) is not None and trainer.world_size > 1:
+    if internals.validates_by_the_clock(trainer) and trainer.world_size > 1:
         raise refuse("a time as val_check_interval", "each rank has its own clock; give a number of steps")
     if type(strategy.checkpoint_io) is not TorchCheckpointIO:
         raise refuse(f"the plugin {type(strategy.checkpoint_io).__name__}", "megatron-core writes the checkpoints")
     if not module.automatic_optimization:
         raise refuse("automatic_optimization=False", "the strategy runs backward and the optimizer")
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        for base in type(callback).__mro__:
-            if base.__name__ in _CALLBACKS and base.__module__.startswith("lightning."):
-                raise refuse(f"the callback {base.__name__}", _CALLBACKS[base.__name__])
+        for name, reason in _CALLBACKS.items():
+            if isinstance(callback, getattr(pl.callbacks, name, ())):
+                raise refuse(f"the callback {name}", reason)
     for owner in filter(None, (module, trainer.datamodule)):  # type: ignore[attr-defined]
         for hook, instead in _SKIPPED_HOOKS.items():
             if hasattr(owner, hook) and is_overridden(hook, owner):
@@ -100,11 +118,7 @@ def _is_model(child: Any) -> bool:
     return isinstance(child, ModelChunks) or hasattr(child, "set_input_tensor")
 
 
-def devices_were_chosen_for_the_user() -> bool:
-    """Whether the Trainer being built has `devices="auto"`, which Lightning has by now replaced with 1."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if type(frame.f_locals.get("self")).__name__ == "_AcceleratorConnector" and "devices" in frame.f_locals:
-            return bool(frame.f_locals["devices"] == "auto")
-        frame = frame.f_back
-    return False
+def hooks_see_gradients(module: pl.LightningModule) -> bool:
+    """Whether the user's code runs between the backward pass and the update."""
+    owners = [module, *module.trainer.callbacks]  # type: ignore[attr-defined]
+    return any(hasattr(owner, hook) and is_overridden(hook, owner) for owner in owners for hook in _GRADIENT_HOOKS)

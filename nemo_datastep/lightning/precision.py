@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from lightning.fabric.plugins.precision.utils import _DtypeContextManager
-from lightning.pytorch.plugins import Precision
+from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 from megatron.core.optimizer import Float16OptimizerWithFloat16Params, FP32Optimizer, OptimizerConfig
 
+from nemo_datastep.lightning import internals
 from nemo_datastep.lightning.options import refuse
 
 _DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "bf16-true": torch.bfloat16}
@@ -21,7 +21,7 @@ class MegatronPrecision(Precision):
 
     def __init__(self, chosen: Precision) -> None:
         super().__init__()
-        if not type(chosen).__module__.startswith("lightning."):
+        if type(chosen) not in (Precision, MixedPrecision, HalfPrecision, DoublePrecision):
             raise refuse(f"the plugin {type(chosen).__name__}", "use precision='32-true' or 'bf16-mixed'")
         if chosen.precision not in _DTYPES:
             raise refuse(f"precision='{chosen.precision}'", "use '32-true' or 'bf16-mixed'")
@@ -29,13 +29,13 @@ class MegatronPrecision(Precision):
         self._optimizer: Any = None
 
     def module_init_context(self) -> AbstractContextManager[Any]:
-        return _DtypeContextManager(self.dtype) if self.dtype is torch.bfloat16 else nullcontext()
+        return internals.default_dtype(self.dtype) if self.dtype is torch.bfloat16 else nullcontext()
 
-    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
+    def adopt(self, optimizer: torch.optim.Optimizer, allows_update: Callable[[], bool]) -> None:
         """Put the user's optimizer inside megatron-core's. Schedulers go on working on the inner one."""
         if any(base.__name__ == "ZeroRedundancyOptimizer" for base in type(optimizer).__mro__):
             raise refuse("ZeroRedundancyOptimizer", "a checkpoint would lack its moments; return a plain optimizer")
-        bf16 = self.dtype is torch.bfloat16
+        bf16, self._allows_update = self.dtype is torch.bfloat16, allows_update
         config = OptimizerConfig(bf16=bf16, params_dtype=self.dtype, clip_grad=0.0)
         if bf16:
             self._optimizer = Float16OptimizerWithFloat16Params(optimizer, config, None, None)
@@ -47,7 +47,10 @@ class MegatronPrecision(Precision):
         self._optimizer.prepare_grads()
 
     def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **_: Any) -> Any:  # type: ignore[override]
-        loss = self._wrap_closure(model, optimizer, closure)
+        loss = internals.run_closure(self, model, optimizer, closure)
+        if not self._allows_update():
+            internals.note_update(optimizer)
+            return loss
         if self.dtype is torch.bfloat16:
             _refresh_master_weights(model)
         self._optimizer.step_with_ready_grads()

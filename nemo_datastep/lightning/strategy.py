@@ -4,38 +4,40 @@ from __future__ import annotations
 
 import importlib.util
 import logging
-import os
 import signal
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import lightning.pytorch as pl
 import torch
-from lightning.fabric.utilities.distributed import _init_dist_connection
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 from nemo_datastep.feed.checks import Checks
-from nemo_datastep.feed.dealing import Shard
-from nemo_datastep.feed.feeds import EpochFeed, Feed, StageFeed
+from nemo_datastep.feed.feed import Feed, Stage
+from nemo_datastep.feed.loaders import Loader
 from nemo_datastep.feed.randomness import run_seed
+from nemo_datastep.feed.source import Shard
 from nemo_datastep.feed.staged import StagedLoader
-from nemo_datastep.feed.steps import StepQueue
+from nemo_datastep.feed.steps import Ramp, StepReader
 from nemo_datastep.lightning import checkpoint as checkpoints
-from nemo_datastep.lightning import options
-from nemo_datastep.lightning.loader import Progress, StepLoader, Ticket
+from nemo_datastep.lightning import internals, options
+from nemo_datastep.lightning.loader import Progress, StepLoader, TrainLoader, training_feed
 from nemo_datastep.lightning.precision import MegatronPrecision
-from nemo_datastep.lightning.runner import StepRunner
+from nemo_datastep.lightning.steps import Steps
 from nemo_datastep.megatron import cpu, run, sharded, state
-from nemo_datastep.megatron.chunks import as_list, running_rank, seeded_for_building
-from nemo_datastep.megatron.parallel import MegatronParallel
+from nemo_datastep.megatron.chunks import Chunk, as_list, running_rank, seeded_for_building
+from nemo_datastep.megatron.runner import Runner
 from nemo_datastep.topology import Topology
 
+T = TypeVar("T")
+
+SECONDS_TO_MEET_AFTER_AN_ERROR = 10.0
 log = logging.getLogger("nemo_datastep")
 
 
@@ -47,7 +49,8 @@ class MegatronStrategy(DDPStrategy):
     last stage per-token losses or (sum, count). Every Lightning counter and limit counts optimizer steps.
 
     dp: by default, whatever the devices leave. On the CPU, `devices="auto"` starts as many as needed.
-    microbatches: loader batches in one optimizer step, on each DP rank.
+    microbatches: loader batches in one optimizer step, on each DP rank. A number, or a function of the step.
+    skip_steps: steps whose data is passed over, with no update.
     checks: what is checked in the batches, and when.
     prefetch: read the next step in a thread while this one computes.
     resume_data: whether `ckpt_path` also restores the position in the data.
@@ -63,7 +66,8 @@ class MegatronStrategy(DDPStrategy):
         cp: int = 1,
         dp: int | None = None,
         vp: int = 1,
-        microbatches: int = 1,
+        microbatches: int | Callable[[int], int] = 1,
+        skip_steps: Sequence[int] = (),
         checks: Checks | None = None,
         prefetch: bool = True,
         resume_data: bool = True,
@@ -71,26 +75,23 @@ class MegatronStrategy(DDPStrategy):
         timeout: timedelta = run.TIMEOUT,
     ) -> None:
         super().__init__(timeout=timeout)
-        if type(microbatches) is not int or microbatches < 1:
-            raise ValueError(f"microbatches must be a whole number of 1 or more, not {microbatches!r}.")
+        Ramp(microbatches).at(0)
+        self.skip_steps, self.timeout = options.step_numbers(skip_steps), timeout
         self.topology = Topology(tp, pp, cp, 1 if dp is None else dp, vp)
         self.microbatches, self.checks, self.prefetch = microbatches, checks or Checks(), prefetch
         self.resume_data, self.reuse_example_batch = resume_data, reuse_example_batch
         self._asked_dp = dp
-        self._deals: bool | None = None
+        self._divides: bool | None = None
         self._active = ExitStack()
         self._trained_model: tuple[Any, Any] = (None, None)
-        self._train_loader: StepLoader | None = None
+        self.train_loader: TrainLoader | None = None
+        self._is_alone: bool | None = None
         self._resumed: Progress | None = None
         self._shards = Path()
 
     # Processes and groups
 
     def set_world_ranks(self) -> None:
-        on_cpu = self.parallel_devices == [torch.device("cpu")]
-        if on_cpu and options.devices_were_chosen_for_the_user():
-            needed = -(-self.topology.world_size // self.num_nodes)
-            self.parallel_devices = [torch.device("cpu")] * int(os.environ.get("LOCAL_WORLD_SIZE", needed))
         super().set_world_ranks()
         # This first runs as the Trainer is built, so a misfit is one message, before any rank starts.
         size = self.topology
@@ -101,30 +102,28 @@ class MegatronStrategy(DDPStrategy):
         options.check_options(module.trainer, module)
         if not isinstance(self.precision_plugin, MegatronPrecision):
             self.precision_plugin = MegatronPrecision(self.precision_plugin)
-        # Lightning's sampler would shuffle an unshuffled loader and repeat samples. Batches are dealt instead.
-        connector = module.trainer._accelerator_connector
-        if self._deals is None:
-            self._deals, connector.use_distributed_sampler = connector.use_distributed_sampler, False
-        self._resumed = None
+        if self._divides is None:
+            self._divides = internals.turn_off_sampler(module.trainer)
+        internals.forget_loaders(module.trainer)
+        internals.stop_prefetching(module.trainer)
+        self._resumed = self._is_alone = None
         if module.trainer.state.fn == TrainerFn.FITTING:
-            self._train_loader = None
+            self.train_loader = None
         self._active.enter_context(self._on_this_device())
         if self.root_device.type == "cpu":  # steps reseed this generator by stage, which must not outlast the run
             self._active.enter_context(torch.random.fork_rng(devices=[]))
         # Lightning's own use of torch, which a user can do nothing about, and hears from every rank.
         warnings.filterwarnings("ignore", message=".*LeafSpec.* is deprecated", module=r"lightning\.")
         super().setup_environment()
-        self._active.enter_context(run.joined(self.topology, self._timeout or run.TIMEOUT))
+        self._world = self._active.enter_context(run.joined(self.topology, self.timeout))
+        self._active.callback(state.retire_groups)
         if self.is_global_zero:
             self._introduce()
 
     def setup_distributed(self) -> None:
-        # Lightning's own passes `device_id`, with which NCCL runs a group's unbatched sends one after another.
         reset_seed()
         self.set_world_ranks()
-        self._process_group_backend = self._get_process_group_backend()
-        assert self.cluster_environment is not None
-        _init_dist_connection(self.cluster_environment, self._process_group_backend, timeout=self._timeout)
+        internals.join_processes(self)
 
     def _on_this_device(self) -> AbstractContextManager[None]:
         return cpu.stand_in() if self.root_device.type == "cpu" else nullcontext()
@@ -150,6 +149,26 @@ class MegatronStrategy(DDPStrategy):
             # Lightning stops everyone when a child fails, but nobody watches rank 0.
             self.launcher.kill(signal.SIGKILL)
 
+    def _is_left_alone(self) -> bool:
+        """After an error, whether other ranks are still training, so that a save would wait for them for ever."""
+        module = self.lightning_module
+        if module is None or not hasattr(self, "_world") or not module.trainer.interrupted:
+            return False
+        if self._is_alone is None:
+            place = f"error after step {module.global_step}"
+            self._is_alone = not self._world.all_arrive(place, SECONDS_TO_MEET_AFTER_AN_ERROR)
+        return self._is_alone
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        if not self._is_left_alone():
+            super().barrier(*args, **kwargs)
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        return obj if self._is_left_alone() else super().broadcast(obj, src)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return decision if self._is_left_alone() else super().reduce_boolean_decision(decision, all)
+
     def teardown(self) -> None:
         # The model stays on its device, where its gradient buffers are, so that it can still be saved.
         self._active.close()
@@ -165,7 +184,7 @@ class MegatronStrategy(DDPStrategy):
         return self.lightning_module
 
     @property
-    def _chunks(self) -> list[Any]:
+    def _chunks(self) -> list[Chunk]:
         return as_list(options.model_of(self._module)[1])
 
     def tensor_init_context(self, empty_init: bool | None = None) -> Any:
@@ -187,90 +206,95 @@ class MegatronStrategy(DDPStrategy):
         if self.accelerator is not None:
             self.accelerator.setup(trainer)
         self.model_to_device()
-        parallel = MegatronParallel(
-            model, data_step=options.data_step_of(module), checks=self.checks, trainable=fitting
-        )
-        self._runner = StepRunner(module, parallel)
+        self._steps = Steps(module, Runner(self._chunks, options.data_step_of(module), self.checks, None, fitting))
         if fitting:
             self._trained_model = module, model
             if trainer.checkpoint_callbacks:
-                sharded.check_names(self._chunks, state.world_peers())
+                sharded.check_names(self._chunks, self._world)
             self.setup_optimizers(trainer)
-            precision.adopt(self.optimizers[0])
+            precision.adopt(self.optimizers[0], self._steps.allows_update)
+            internals.drive_training(trainer, lambda: self._training_loader().begin_epoch(), self._passes_step)
 
     # The data
 
-    def process_dataloader(self, dataloader: Any) -> StepLoader:
-        trainer, rank = self._module.trainer, running_rank()
-        shard = Shard(rank.dp, self.topology.dp, run_seed(), bool(self._deals))
-        progress = self._progress_at_start(dataloader) if trainer.training else None
-        feed: Feed | None = None
-        error = None
-        try:
+    def process_dataloader(self, dataloader: Loader) -> StepLoader:
+        trainer, world = self._module.trainer, self._world
+        shard = Shard(world.rank.dp, self.topology.dp, run_seed(), bool(self._divides))
+        if not trainer.training:
             if isinstance(dataloader, StagedLoader):
-                if progress is None:
-                    raise options.refuse("a StagedLoader outside training", "its stages go by the optimizer step")
-                feed = StageFeed(dataloader, progress.step, shard, self.microbatches, progress.feed)
-            else:
-                name = "train" if progress else "eval"
-                feed = EpochFeed(dataloader, name, shard, self.microbatches, progress.feed if progress else None)
-        except Exception as raised:
-            error = raised
-        state.world_peers().agree(error)
-        reuse = self.reuse_example_batch and progress is not None
-        queue = StepQueue(feed, self.microbatches, state.world_peers(), prefetch=self.prefetch, reuse=reuse)  # type: ignore[arg-type]
-        loader = StepLoader(dataloader, queue, trainer, progress)
-        self._active.callback(queue.close)
-        if progress is not None:
-            self._train_loader = loader
-        return loader
+                raise options.refuse("a StagedLoader outside training", "its stages go by the optimizer step")
+            # Not the ramp: a limit must mean the same batches in every evaluation.
+            feed, ramp = (
+                Feed("plain loader", [Stage("eval", 0, dataloader)], shard),
+                Ramp(Ramp(self.microbatches).at(0)),
+            )
+            loader = StepLoader(dataloader, StepReader(feed, ramp, (), self.prefetch, False), world, trainer)
+            self._active.callback(loader.reader.close)
+            loader.measure()
+            return loader
+        at = self._progress_at_start(dataloader)
+        with world.together():
+            feed = training_feed(dataloader, at, shard, self.microbatches)
+        reader = StepReader(feed, Ramp(self.microbatches), self.skip_steps, self.prefetch, self.reuse_example_batch)
+        self.train_loader = TrainLoader(dataloader, reader, world, trainer, at)
+        self._active.callback(self.train_loader.close)
+        return self.train_loader
 
-    def _progress_at_start(self, dataloader: Any) -> Progress:
-        trainer, before = self._module.trainer, self._train_loader
-        if before is None or before.progress is None:
+    def _progress_at_start(self, dataloader: Loader) -> Progress:
+        trainer, before = self._module.trainer, self.train_loader
+        if before is None:
             return self._resumed or Progress(trainer.global_step, trainer.current_epoch)
-        before.queue.close()
-        if not before.steps_used:  # estimated_stepping_batches built it early
+        before.close()
+        if not before.is_used:  # estimated_stepping_batches built it early
             return before.progress
         # reload_dataloaders_every_n_epochs; only stages go on across it
         feed = before.progress.feed if isinstance(dataloader, StagedLoader) else None
         return Progress(before.progress.step, trainer.current_epoch, feed=feed)
 
+    def _training_loader(self) -> TrainLoader:
+        if not isinstance(loader := self._module.trainer.train_dataloader, TrainLoader):
+            raise options.refuse_several_loaders()
+        return loader
+
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         """Hooks and callbacks get the step's raw microbatches on this DP rank, as a list."""
-        if not isinstance(batch, Ticket):
-            raise options.refuse(
-                "several training loaders or a CombinedLoader",
-                "read them in turn with RoundRobin([...]). Lightning takes a list of batches for several loaders too, "
-                "so wrap one: DataLoader(batches, batch_size=None)",
-            )
-        self._due = batch.loader
-        return batch.loader.due().batches
+        if not isinstance(batch, StepLoader):
+            raise options.refuse_several_loaders()
+        self._due = batch
+        return list(batch.reader.peek(0).batches)
 
     # Steps
 
+    def _passes_step(self) -> bool:
+        if not (loader := self._training_loader()).has_step():
+            raise StopIteration
+        if is_skipped := loader.number in self.skip_steps:
+            self._steps.skip(loader)
+        return is_skipped
+
     def on_train_start(self) -> None:
-        self._runner.start_clock()
+        self._steps.start_clock()
 
     def on_validation_end(self) -> None:
-        self._runner.start_clock()
+        self._steps.start_clock()
 
-    def training_step(self, _: Any, *args: Any) -> torch.Tensor:
-        return self._runner.train(self._due, args)
+    def on_train_end(self) -> None:
+        self._steps.act_on_last_signals()
 
-    def validation_step(self, _: Any, *args: Any) -> torch.Tensor:
-        return self._runner.evaluate(self._due, "validation_step", args)
+    def training_step(self, _: object, *args: int) -> torch.Tensor:
+        return self._steps.train(self._due, args)
 
-    def test_step(self, _: Any, *args: Any) -> torch.Tensor:
-        return self._runner.evaluate(self._due, "test_step", args)
+    def validation_step(self, _: object, *args: int) -> torch.Tensor:
+        return self._steps.evaluate(self._due, "validation_step", args)
 
-    def predict_step(self, _: Any, *args: Any) -> list[Any]:
-        return self._runner.predict(self._due, args)
+    def test_step(self, _: object, *args: int) -> torch.Tensor:
+        return self._steps.evaluate(self._due, "test_step", args)
+
+    def predict_step(self, _: object, *args: int) -> list[object]:
+        return self._steps.predict(self._due, args)
 
     def on_predict_end(self) -> None:
-        # trainer.predict returns these very lists: make them one output a batch, not one list a step.
-        for outputs in self._module.trainer.predict_loop._predictions:
-            outputs[:] = [output for step in outputs for output in step]
+        internals.flatten_predictions(self._module.trainer)  # one output a batch, not one list a step
 
     # Checkpoints
 
@@ -281,17 +305,22 @@ class MegatronStrategy(DDPStrategy):
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
         return {}  # it goes into the shards
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise options.refuse("storage_options", "megatron-core writes the checkpoints")
+        if self._is_left_alone():
+            log.warning("%s is not saved: that takes all ranks, and the error did not reach them all.", filepath)
+            return
         optimizer = self.optimizers[0] if checkpoint.get("optimizer_states") else None
-        progress = self._train_loader.progress if self._train_loader is not None else self._resumed
+        progress = self.train_loader.progress if self.train_loader is not None else self._resumed
         with self._on_this_device():  # it may be called after fit has returned
-            checkpoints.save(
-                filepath, checkpoint, self._chunks, optimizer, progress, running_rank(), state.world_peers()
-            )
+            checkpoints.save(filepath, checkpoint, self._chunks, optimizer, progress, self._world)
 
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = False) -> dict[str, Any]:
+    def remove_checkpoint(self, filepath: str | Path) -> None:
+        if not self._is_left_alone():  # or the one that was to replace it is not there
+            super().remove_checkpoint(filepath)
+
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = False) -> dict[str, Any]:
         # Lightning 2.6 always says; 2.4 cannot, and itself loads anything.
         checkpoint, self._shards = checkpoints.load(checkpoint_path, weights_only)
         if self._module.trainer.state.fn == TrainerFn.FITTING:
@@ -301,9 +330,13 @@ class MegatronStrategy(DDPStrategy):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if strict and (odd := self.lightning_module_state_dict().keys() ^ checkpoint["state_dict"].keys()):
             raise ValueError(f"The checkpoint and the module differ in {sorted(odd)}.")
+        checkpoints.check_shards(self._shards, checkpoint[checkpoints.KEY]["sums"], self._world)
         sharded.load_weights(self._shards, self._chunks, strict)
         self._module.load_state_dict(checkpoint["state_dict"], strict=False)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         common = checkpoint[checkpoints.KEY]["optimizer"]
         sharded.load_optimizer(self._shards, self._chunks, self.optimizers[0], common)
+
+
+internals.teach_trainer(MegatronStrategy)

@@ -6,8 +6,8 @@ import functools
 import importlib
 import multiprocessing.dummy
 import queue
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -81,6 +81,34 @@ def mend_router(router: Any) -> None:
         mends["_apply_expert_bias"] = _count_tokens_per_expert
     for name, mend in mends.items():
         setattr(router, name, functools.partial(mend, router))
+
+
+@contextmanager
+def uncounted(router: Any) -> Iterator[None]:
+    """Route without a loss or a statistic. The global balance loss still meets the other DP ranks, with no tokens."""
+
+    def unchanged(tensor: Tensor, *_: object, **__: object) -> Tensor:
+        return tensor
+
+    def meet(probs: Tensor, scores: Tensor, routing_map: Tensor, **options: object) -> Tensor:
+        with patch.object(router, "attach_and_log_load_balancing_loss", unchanged):
+            return type(router)._apply_global_aux_loss(router, probs, scores, routing_map & False, **options)
+
+    losses: dict[str, Any] = dict.fromkeys(("_apply_aux_loss", "_apply_seq_aux_loss", "apply_z_loss"), unchanged)
+    counts = router.local_tokens_per_expert
+    before = None if counts is None else counts.clone()
+    with patch.multiple(router, _apply_global_aux_loss=meet, **losses):
+        yield
+    if before is not None:
+        counts.copy_(before)
+
+
+def without_nan_in_the_mtp_log() -> AbstractContextManager[Any]:
+    """0.16 logs 0 / 0 for a microbatch without targets."""
+    helper = importlib.import_module("megatron.core.transformer.multi_token_prediction").MTPLossLoggingHelper
+    if (save := getattr(helper, "save_loss_to_tracker", None)) is None:
+        return nullcontext()
+    return patch.object(helper, "save_loss_to_tracker", lambda loss, *a, **k: save(loss.nan_to_num(), *a, **k))
 
 
 def _route(router: Any, logits: Tensor, **options: Tensor | None) -> object:

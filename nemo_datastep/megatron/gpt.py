@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from nemo_datastep import live
-from nemo_datastep.errors import BatchError
+from nemo_datastep.errors import BatchError, LayoutError
 from nemo_datastep.megatron import masks
 from nemo_datastep.megatron.chunks import running_chunk
 from nemo_datastep.megatron.loss import masked_sum
@@ -28,6 +28,8 @@ def gpt_forward_step(model: nn.Module, batch: Mapping[str, Any]) -> Tensor | tup
         found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
         raise BatchError(f"gpt_forward_step needs a dict with 'tokens' or 'input_ids', not {found}.")
     chunk, part = running_chunk(model), share.part
+    if chunk.config.context_parallel_size > live.current_rank().topology.cp:
+        raise LayoutError("The model is context-parallel, and its run has ended. Use trainer.predict or parallel_run.")
     labels = share.labels() if keys.labels and len(keys.labels) == 1 else None
     weights = share.weights(labels)
     if problem := part.fault or (labels is not None and share.targets.objection) or _lacking_positions(chunk, share):

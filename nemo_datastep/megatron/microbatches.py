@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nemo_datastep import live
 from nemo_datastep.errors import BatchError
@@ -22,11 +22,16 @@ from nemo_datastep.topology import Rank
 DataStepFn = Callable[[Iterator[Any]], Any]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Microbatch:
+    """A rank's tensors. The scope holds the batch's meaning and layout."""
+
     batch: Any
     scope: live.Scope
     index: int
+
+
+Forward = Callable[[nn.Module, Microbatch], object]
 
 
 @dataclass

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from contextlib import nullcontext
+
 import torch
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor, nn
@@ -29,6 +32,7 @@ def adapt_routers(chunk: nn.Module) -> None:
         chunk.register_forward_hook(padding.end)
         for router in counting:
             router.register_forward_pre_hook(padding.tell)
+            router.forward = functools.partial(padding.route, router)
 
 
 def _counts_tokens(router: Router) -> bool:
@@ -44,11 +48,13 @@ class _Padding:
 
     def __init__(self) -> None:
         self._mask: Tensor | None = None
+        self._is_empty = False  # then a balance loss would be 0 / 0
 
     def begin(self, chunk: nn.Module, _: object) -> None:
         part, self._mask = _running_part(), None
-        # With no token at all the balance loss would be 0 / 0.
-        if part is None or not chunk.training or part.padding is None or not part.rows.real().any():
+        is_filler = (scope := live.current_scope()) is not None and scope.is_filler
+        self._is_empty = is_filler or (part is not None and part.padding is not None and not part.rows.real().any())
+        if part is None or not chunk.training or part.padding is None or self._is_empty:
             return
         if compat.ROUTER_TAKES_PADDING:
             self._mask = to_device(part.padding, next(chunk.parameters()).device)
@@ -59,19 +65,26 @@ class _Padding:
             )
 
     def end(self, _: nn.Module, __: object, output: object) -> None:
-        mask = self._mask
+        mask, is_empty = self._mask, self._is_empty
 
         def restore(_: Tensor) -> None:  # for layers that are recomputed, by when other microbatches have run
-            self._mask = mask
+            self._mask, self._is_empty = mask, is_empty
 
         for tensor in tree.leaves(output).values():
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 tensor.register_hook(restore)
 
+    def route(self, router: Router, *args: object, **kwargs: object) -> object:
+        with compat.uncounted(router) if self._is_empty else nullcontext():
+            return type(router).forward(router, *args, **kwargs)
+
     def tell(self, router: Router, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        if (mask := self._mask) is None:
-            return None
         hidden, given = inputs[0], inputs[1] if len(inputs) > 1 else None
+        if (mask := self._mask) is None:
+            # Without a mask, the global balance loss takes every DP rank to have as many tokens as this one.
+            if given is None and compat.ROUTER_TAKES_PADDING and router.get_aux_loss_coeff("global_aux_loss"):
+                return hidden, hidden.new_zeros(hidden.shape[:2], dtype=torch.bool), *inputs[2:]
+            return None
         mask = mask.reshape(-1, 1) if hidden.shape[1] == 1 else mask.T  # packed rows reach the model as one
         if router.config.sequence_parallel:
             mask = mask.chunk(router.tp_group.size())[router.tp_group.rank()]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,11 +15,13 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 
 from nemo_datastep.errors import LayoutError
 from nemo_datastep.feed.randomness import agreed_seed, mix, own_seed, run_seed
+from nemo_datastep.feed.world import World
 from nemo_datastep.megatron import cpu, state
 from nemo_datastep.megatron.chunks import running_rank, seeded_for_building
 from nemo_datastep.topology import Rank, Topology
 
 TIMEOUT = timedelta(minutes=30)
+_runs = itertools.count()
 
 
 def fit_topology(world_size: int, tp: int, pp: int, cp: int, dp: int | None, vp: int) -> Topology:
@@ -34,16 +38,24 @@ def fit_topology(world_size: int, tp: int, pp: int, cp: int, dp: int | None, vp:
 
 
 @contextmanager
-def joined(topology: Topology, timeout: timedelta) -> Iterator[None]:
+def joined(topology: Topology, timeout: timedelta) -> Iterator[World]:
     """Make megatron-core's groups, and take rank 0's seed as the run's."""
     state.create_groups(topology, timeout)
-    with agreed_seed(state.world_peers(timeout).gather(own_seed())[0]):
-        yield
+    world = World(running_rank(), timeout)
+    with agreed_seed(world.gather(own_seed())[0]):
+        yield world
 
 
 def seed_for_step(rank: Rank, step: int) -> None:
     """Dropout as a function of the step, so that a resumed run needs no saved generator."""
     model_parallel_cuda_manual_seed(mix(run_seed(), "step", step, rank.pp, rank.cp, rank.dp) >> 1)
+
+
+@functools.cache
+def _rendezvous() -> tuple[dist.Store, int]:
+    """Once for the process: a second store on the same port would race with the first one's end."""
+    store, rank, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    return store, rank
 
 
 @contextmanager
@@ -63,8 +75,9 @@ def parallel_run(
         else:
             stack.enter_context(cpu.stand_in())
         if not dist.is_initialized():
-            alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if world_size == 1 else {}
-            dist.init_process_group("nccl" if cuda else "gloo", timeout=TIMEOUT, **alone)  # type: ignore[arg-type]
+            store, rank = _rendezvous() if world_size > 1 else (dist.HashStore(), 0)
+            store = dist.PrefixStore(f"parallel_run {next(_runs)}", store)  # or it finds the last run's addresses
+            dist.init_process_group("nccl" if cuda else "gloo", None, TIMEOUT, world_size, rank, store)
             stack.callback(dist.destroy_process_group)
         stack.enter_context(joined(topology, TIMEOUT))
         stack.callback(state.destroy_groups)

@@ -14,21 +14,21 @@ from megatron.core.dist_checkpointing.optimizer import get_param_id_to_sharded_p
 from torch import Tensor
 
 from nemo_datastep.errors import LayoutError, ResumeError
-from nemo_datastep.feed.peers import Peers, on_every_rank
+from nemo_datastep.feed.world import World, on_every_rank
 from nemo_datastep.megatron import compat
 from nemo_datastep.megatron.chunks import sharded_state
 
 _MASTER = "fp32_param"
 
 
-def check_names(chunks: list[Any], peers: Peers) -> None:
+def check_names(chunks: list[Any], world: World) -> None:
     """Refuse at the start what megatron-core would refuse at the first save: one name for two parameters."""
     parts = [
         (shard.key, *map(int, shard.global_offset))
         for shard in nested_values(_model_shards(chunks))
         if isinstance(shard, ShardedTensor) and is_main_replica(shard.replica_id)
     ]
-    counts = Counter(part for own in peers.gather(parts) for part in own)
+    counts = Counter(part for own in world.gather(parts) for part in own)
     if clashes := [name for (name, *_), count in counts.items() if count > 1]:
         message = f"Several pipeline stages have a parameter '{clashes[0]}'. A checkpoint needs a name for each."
         raise on_every_rank(LayoutError(message))

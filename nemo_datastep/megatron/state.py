@@ -17,13 +17,12 @@ from megatron import core
 from megatron.core.utils import get_attr_wrapped_model
 
 from nemo_datastep.errors import LayoutError
-from nemo_datastep.feed.peers import Peers
 from nemo_datastep.megatron import compat
 from nemo_datastep.topology import Rank, Topology
 
 # The real module, even if this one is first imported while a test has patched it.
 parallel_state = importlib.import_module("megatron.core.parallel_state")
-_peers: dict[Any, Peers] = {}
+_retired: list[tuple[Rank | None, object]] = []
 
 
 def process_rank() -> Rank | None:
@@ -38,6 +37,17 @@ def process_rank() -> Rank | None:
     dp = _axis(live.get_data_parallel_world_size, live.get_data_parallel_rank)
     rank = _rank(tp, pp, cp, dp)
     return rank if tp[0] * pp[0] * cp[0] * dp[0] > 1 or live.model_parallel_is_initialized() else None
+
+
+def active_rank() -> Rank | None:
+    """`process_rank`, unless the groups are those of a run that has finished."""
+    rank = process_rank()
+    return None if _retired and _retired[0] == (rank, cp_group()) else rank
+
+
+def retire_groups() -> None:
+    """They stay, since the model holds them and may yet be saved, but no data step goes by them any more."""
+    _retired[:] = [(process_rank(), cp_group())]
 
 
 def _axis(get_size: Callable[[], Any], get_rank: Callable[[], Any]) -> tuple[int, int]:
@@ -102,6 +112,7 @@ def virtual_size() -> int:
 
 def create_groups(topology: Topology, timeout: timedelta) -> None:
     """Make megatron-core's groups, unless the ones that exist already have this layout."""
+    _retired.clear()
     if (rank := process_rank()) is not None:
         now = rank.topology
         if (now.tp, now.pp, now.cp, virtual_size()) == (topology.tp, topology.pp, topology.cp, topology.vp):
@@ -119,18 +130,6 @@ def create_groups(topology: Topology, timeout: timedelta) -> None:
 
 def destroy_groups() -> None:
     parallel_state.destroy_model_parallel()
-
-
-def world_peers(timeout: timedelta | None = None) -> Peers:
-    """All ranks, over gloo. The first call in a world may make that group, so every rank must make it."""
-    world, backend = dist.group.WORLD, dist.get_backend()
-    if world not in _peers:
-        _peers.clear()
-        if backend == "fake":  # a capture, in which this is the only process
-            _peers[world] = Peers()
-        else:
-            _peers[world] = Peers(world if backend == "gloo" else dist.new_group(backend="gloo", timeout=timeout))
-    return _peers[world]
 
 
 @dataclass(frozen=True)

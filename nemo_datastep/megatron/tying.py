@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_datastep.errors import LayoutError
-from nemo_datastep.feed.peers import Peers, on_every_rank
+from nemo_datastep.feed.world import World, on_every_rank
 from nemo_datastep.megatron import state
 from nemo_datastep.megatron.chunks import Chunk, has_standalone_mtp
 
@@ -20,10 +20,10 @@ from nemo_datastep.megatron.chunks import Chunk, has_standalone_mtp
 class TiedEmbedding:
     """The copies of the word embedding on the processes that hold one. Every rank must build this."""
 
-    def __init__(self, chunks: Sequence[Chunk], peers: Peers) -> None:
+    def __init__(self, chunks: Sequence[Chunk], world: World) -> None:
         self._weights = [chunk.shared_embedding_or_output_weight() for chunk in chunks if _holds_a_copy(chunk)]
         holders: dict[int, list[int]] = {}
-        for rank, (pipeline, holds) in enumerate(peers.gather((state.first_pipeline_rank(), bool(self._weights)))):
+        for rank, (pipeline, holds) in enumerate(world.gather((state.first_pipeline_rank(), bool(self._weights)))):
             holders.setdefault(pipeline, []).extend([rank] if holds else [])
         self._group, _ = dist.new_subgroups_by_enumeration(list(holders.values()))
         for weight in self._weights:
@@ -41,7 +41,7 @@ def _holds_a_copy(chunk: Chunk) -> bool:
     return bool(chunk.pre_process or chunk.mtp_process or tied_output)
 
 
-def tie(chunks: Sequence[Chunk], peers: Peers) -> TiedEmbedding | None:
+def tie(chunks: Sequence[Chunk], world: World) -> TiedEmbedding | None:
     config = chunks[0].config
     learned = getattr(chunks[0], "position_embedding_type", None) == "learned_absolute"
     if getattr(config, "mtp_num_layers", None) and config.pipeline_model_parallel_size > 1 and learned:
@@ -50,4 +50,4 @@ def tie(chunks: Sequence[Chunk], peers: Peers) -> TiedEmbedding | None:
             "ties to the first stage's. Use position_embedding_type='rope', or pp=1."
         )
         raise on_every_rank(LayoutError(message))
-    return TiedEmbedding(chunks, peers) if has_standalone_mtp(config) else None
+    return TiedEmbedding(chunks, world) if has_standalone_mtp(config) else None

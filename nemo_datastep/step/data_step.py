@@ -67,6 +67,8 @@ class DataStep:
     required: tuple[str, ...] = ()
     labels: str = dataclasses.field(default="auto", kw_only=True)  # subclasses have positional fields after it
 
+    _is_built_in = True  # each class says so for itself
+
     def __post_init__(self) -> None:
         if self.split is not None and self.split not in SPLITS:
             raise ValueError(f"DataStep(split={self.split!r}): use one of {SPLITS}, or None.")
@@ -87,7 +89,7 @@ class DataStep:
         """One `next()`, then `post_dataloading_process`. `rank` defaults to this process's own."""
         rank = rank or live.current_rank()
         if device is None and rank.device is None and hasattr(dataloader_iter, "data_fetcher"):
-            device = _trainer_device(dataloader_iter)
+            device = live.lightning().device_of(dataloader_iter)
         if device is not None:
             rank = dataclasses.replace(rank, device=str(device))
         if not torch.autograd._profiler_enabled():  # a range costs as much as the rest of the call
@@ -167,7 +169,7 @@ class DataStep:
 
 def is_pure(data_step: object) -> bool:
     """Whether the step holds no user code, and so may run early and in another thread."""
-    return type(data_step).__module__.startswith("nemo_datastep.") and isinstance(data_step, DataStep)
+    return "_is_built_in" in vars(type(data_step))
 
 
 def _as_field(key: str, value: Field | Mapping[str, Any]) -> Field:
@@ -176,16 +178,6 @@ def _as_field(key: str, value: Field | Mapping[str, Any]) -> Field:
     if not isinstance(value, Field):
         raise TypeError(f"fields[{key!r}] must be a Field, such as Field(on='last', seq_dim=1), not {value!r}.")
     return value
-
-
-def _trainer_device(dataloader_iter: Any) -> torch.device | None:
-    """The device of the module that stock Lightning made this iterator for.
-
-    Lightning moves nothing in this mode, and its loop's profiler hook is the only way back to it.
-    """
-    loop = getattr(getattr(dataloader_iter.data_fetcher, "_start_profiler", None), "__self__", None)
-    device = loop.trainer.strategy.root_device if loop is not None else None
-    return device if isinstance(device, torch.device) else None
 
 
 # An instance, not a function, so that it is not bound as a method when it is a class attribute.

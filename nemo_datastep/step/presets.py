@@ -25,6 +25,8 @@ bert = DataStep(
 class T5Step(DataStep):
     """Also turns the dataset's [B, S] masks (1 keeps a token) into those that `T5Model` reads."""
 
+    _is_built_in = True
+
     def post_dataloading_process(self, raw: Any, rank: Rank) -> Any:
         batch = super().post_dataloading_process(raw, rank)
         encoder, decoder = (batch[key][:, None, None] < 0.5 for key in ("enc_mask", "dec_mask"))
@@ -61,6 +63,8 @@ _VIDEOS = ("video", "video_latent", "noise_latent", "pos_ids")
 
 class DiffusionStep(DataStep):
     """Refuses to cut a [B, C, T, H, W] video on its channels, which can be as many as its frames."""
+
+    _is_built_in = True
 
     def post_dataloading_process(self, raw: Any, rank: Rank) -> Any:
         for key in _VIDEOS if rank.topology.cp > 1 else ():

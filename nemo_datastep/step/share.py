@@ -114,12 +114,6 @@ class Carried:
             if tensor is not None and tensor.layout is torch.strided
         }
 
-    @property
-    def may_be_refused(self) -> bool:
-        """Whether that depends on the model, and so shows only when it is run."""
-        rows = self.part.rows
-        return bool(self.targets.objection or self.part.fault) or rows.matrix is not None or rows.pads_before_a_token()
-
     def holds(self, tensors: Tensors, *roles: str) -> bool:
         pairs = ((self._given.get(role), getattr(tensors, role)) for role in roles)
         return all(given is now if given is None or now is None else given.is_still(now) for given, now in pairs)

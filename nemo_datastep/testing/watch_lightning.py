@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
+from nemo_datastep.lightning import internals
 from nemo_datastep.testing.captured import Request
 from nemo_datastep.testing.watch_loaders import Finish, Found, take
 
 
 def install(request: Request, finish: Finish, on_trainer: Callable[[], None]) -> None:
-    for package in ("lightning.pytorch", "pytorch_lightning"):
+    for package in internals.PACKAGES:
         register_post_import_hook(lambda pl: _Watch(pl, request, finish, on_trainer), package)
 
 
@@ -24,12 +26,14 @@ class _Watch:
         self._pl, self._request, self._finish, self._on_trainer = pl, request, finish, on_trainer
         self._dp_size = 1
         wrap_function_wrapper(pl.Trainer, "__init__", self._build_trainer)
-        wrap_function_wrapper(pl.loops._TrainingEpochLoop, "advance", self._first_stock_step)
+        internals.stop_before_training(pl, self._first_stock_step)
 
     def _build_trainer(self, original: Any, trainer: Any, args: Any, options: dict[str, Any]) -> None:
         self._on_trainer()
         strategy = options.get("strategy")
-        ours = any(base.__module__ == "nemo_datastep.lightning.strategy" for base in type(strategy).__mro__)
+        ours = isinstance(
+            strategy, getattr(sys.modules.get("nemo_datastep.lightning.strategy"), "MegatronStrategy", ())
+        )
         replica = strategy.topology.tp * strategy.topology.pp * strategy.topology.cp if ours else 1  # type: ignore[union-attr]
         world = _world_size(options, strategy.topology.world_size if ours else 1)  # type: ignore[union-attr]
         self._dp_size, dp_rank = max(world // replica, 1), self._request.dp_rank
@@ -57,13 +61,13 @@ class _Watch:
         place = {"accelerator": "cpu", "devices": 1, "num_nodes": world, "strategy": strategy, "plugins": plugins}
         original(*args, **options | place | quiet)
 
-    def _first_stock_step(self, _: Any, loop: Any, args: Any, __: Any) -> NoReturn:
-        fetcher, module = args[0], loop.trainer.lightning_module
+    def _first_stock_step(self, trainer: Any, fetcher: Any) -> NoReturn:
+        module = trainer.lightning_module
         items = next(fetcher) if "dataloader_iter" in inspect.signature(module.training_step).parameters else fetcher
         # Not iter(items): that would start the loader again, with another shuffle.
         batches = take((item[0] for item in iter(items.__next__, None)), self._request.batches, self._finish)
         if (key := self._request.loader) is not None:
-            loaders = loop.trainer.train_dataloader
+            loaders = trainer.train_dataloader
             keys = (
                 list(loaders)
                 if isinstance(loaders, dict)
@@ -84,7 +88,7 @@ class _Watch:
 
             if self._request.loader is not None:
                 self._finish("has just one training loader, so there is none to pick.")
-            batches = take(_microbatches(strategy, trainer), self._request.batches, self._finish)
+            batches = take(_microbatches(trainer), self._request.batches, self._finish)
             module = trainer.lightning_module
             set_too_late = "data_step" in inspect.unwrap(module.configure_model).__code__.co_names
             step = _unknown_step if set_too_late else data_step_of(module)
@@ -94,27 +98,23 @@ class _Watch:
 
         vars(strategy).update(setup=setup, load_model_state_dict=lambda *_, **__: None)
         vars(trainer).update(dict.fromkeys(("validate", "test", "predict"), lambda *_, **__: [{}]))
-        call: Any = importlib.import_module(f"{self._pl.__name__}.trainer.call")
-        call._call_configure_model = lambda _: None
+        internals.build_no_model(self._pl)
 
 
 def _unknown_step(_: Any) -> NoReturn:
     raise LookupError("configure_model, which is not run here, sets the data step. Name it with --step module:name.")
 
 
-def _microbatches(strategy: Any, trainer: Any) -> Iterator[Any]:
+def _microbatches(trainer: Any) -> Iterator[Any]:
     trainer.fit_loop.setup_data()
     loader = trainer.train_dataloader
-    for ticket in loader:
-        try:
-            strategy.batch_to_device(ticket)
-        except StopIteration:
-            return
-        if (step := loader.due()).error is not None:
+    if not hasattr(loader, "reader"):
+        trainer.strategy.batch_to_device(loader)  # it refuses
+    while loader.has_step():
+        if (step := loader.reader.peek(0)).error is not None:
             raise step.error
-        yield from step.batches
-        with loader.use(lambda _: None):
-            pass
+        yield from () if step.is_skipped else step.batches
+        loader.take(loader.foresees_more())
 
 
 def _world_size(options: dict[str, Any], by_default: int) -> int:

@@ -1,0 +1,100 @@
+"""Load the batches of a map-style `DataLoader` that are asked for, each under a seed of its own."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, get_worker_info
+
+from nemo_datastep.feed.checks import fingerprints
+from nemo_datastep.feed.loaders import Loader, is_stateful, loader_like
+from nemo_datastep.feed.randomness import OwnRandomness, mix, seed_host
+from nemo_datastep.step import tree
+
+Request = tuple[int, Any]  # a seed, and what the user's sampler yielded
+
+
+class Requests:
+    """A sampler that yields what it is handed."""
+
+    def __init__(self) -> None:
+        self.pending: Iterator[Request] = iter(())
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.pending
+
+
+def fetcher(loader: DataLoader[object]) -> Loader:
+    """A loader with the same settings, whose sampler is a `Requests`."""
+    stateful = is_stateful(loader.dataset)
+    batches = (_StatefulBatches if stateful else _Batches)(loader, loader.collate_fn)
+    settings = {"batch_size": None, "collate_fn": _as_is, "persistent_workers": loader.persistent_workers}
+    return loader_like(loader, batches, stateful, None, sampler=Requests(), **settings)
+
+
+def sample_checksum(loader: DataLoader[object], indices: Any, reads: int) -> int | None:
+    """Of a batch's first sample, unless it changes between reads. A dataset that expects a worker gets one."""
+    request = 0, indices if loader.batch_sampler is None else list(indices)[:1]
+    settings = {
+        "batch_size": None,
+        "collate_fn": _as_is,
+        "num_workers": min(loader.num_workers, 1),
+        "pin_memory": False,
+    }
+    checksums = iter(
+        loader_like(loader, _Batches(loader, _checksum), False, None, sampler=[request] * reads, **settings)
+    )
+    found = set()
+    for _ in range(reads):
+        with OwnRandomness(0, watched=False):
+            found.add(next(checksums))
+    return found.pop() if len(found) == 1 else None
+
+
+def _checksum(sample: object) -> int:
+    others = json.dumps(list(tree.leaves(sample).values()), default=lambda _: None, skipkeys=True)
+    return mix(others, *fingerprints(sample).values())
+
+
+def _as_is(batch: object) -> object:
+    return batch
+
+
+class _Batches:
+    """A dataset whose items are whole batches.
+
+    Attributes go to the user's dataset, for a `worker_init_fn` that reaches it through the worker info.
+    """
+
+    def __init__(self, loader: DataLoader[object], collate: Callable[[Any], object]) -> None:
+        vars(self).update(_data=loader.dataset, _collate=collate, _many=loader.batch_sampler is not None)
+
+    def __getitem__(self, request: Request) -> object:
+        seed, indices = request
+        if get_worker_info() is not None:  # in the main process the reader has seeded already
+            seed_host(seed)
+        if not self._many:
+            return self._collate(self._data[indices])
+        if fetch_many := getattr(self._data, "__getitems__", None):
+            return self._collate(fetch_many(indices))
+        return self._collate([self._data[index] for index in indices])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_data" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._data, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._data, name, value)
+
+
+class _StatefulBatches(_Batches):
+    """Spells out the two methods, since torchdata looks for them on the class."""
+
+    def state_dict(self) -> object:
+        return self._data.state_dict()
+
+    def load_state_dict(self, state: object) -> None:
+        self._data.load_state_dict(state)

@@ -1,0 +1,265 @@
+"""Every private name of Lightning's that is relied on, for releases 2.4 to 2.6.
+
+The step and the feed ask here too, so Lightning is imported only by the functions that run under it.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from traceback import walk_stack
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
+
+import torch
+from torch.utils.data import get_worker_info
+
+from nemo_datastep import live
+from nemo_datastep.feed.world import on_every_rank
+
+if TYPE_CHECKING:
+    from nemo_datastep.lightning.strategy import MegatronStrategy
+
+PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+# Lightning's objects, of which this file uses more than their types show.
+Trainer = Any
+Private = Any
+
+
+# Stock Lightning
+
+
+def reading(unless_inside: type) -> tuple[bool, bool]:
+    """Whether this first read is Lightning's prefetch, after which it always holds one untrained batch, and
+    whether it feeds several data-parallel ranks that train. Lightning tells a loader neither.
+    """
+    loops = [sys.modules[f"{package}.loops"] for package in PACKAGES if f"{package}.loops" in sys.modules]
+    is_fetched = is_one_ahead = False
+    for frame, _ in walk_stack(sys._getframe()) if loops and get_worker_info() is None else ():
+        if issubclass(caller := type(frame.f_locals.get("self")), unless_inside):
+            break
+        for loop in loops:
+            is_fetched |= issubclass(caller, loop.fetchers._DataFetcher)
+            is_one_ahead |= issubclass(caller, loop.fetchers._PrefetchDataFetcher) and frame.f_code.co_name == "__iter__"
+            if issubclass(caller, loop._Loop):
+                trainer, size = frame.f_locals["self"].trainer, live.current_rank().topology
+                return is_one_ahead, is_fetched and trainer.training and 1 < size.dp == trainer.world_size
+    return is_one_ahead, False
+
+
+def device_of(dataloader_iter: Private) -> torch.device | None:
+    """Lightning moves nothing for a step that takes this iterator, and a profiler hook is the only way back."""
+    loop = getattr(getattr(dataloader_iter.data_fetcher, "_start_profiler", None), "__self__", None)
+    device = loop.trainer.strategy.root_device if loop is not None else None
+    return device if isinstance(device, torch.device) else None
+
+
+def users_sampler(batch_sampler: object) -> object:
+    return getattr(batch_sampler, "_batch_sampler", batch_sampler)  # Lightning wraps it when predicting
+
+
+def stop_before_training(pl: ModuleType, instead: Callable[[Trainer, Private], None]) -> None:
+    """For `capture`: call `instead(trainer, fetcher)` in place of the first step."""
+    pl.loops._TrainingEpochLoop.advance = lambda loop, fetcher: instead(loop.trainer, fetcher)
+
+
+def build_no_model(pl: ModuleType) -> None:
+    vars(importlib.import_module(f"{pl.__name__}.trainer.call"))["_call_configure_model"] = lambda _: None
+
+
+# Setting up
+
+
+def teach_trainer(strategy_class: type[MegatronStrategy]) -> None:
+    """Two answers that Lightning gives without asking the strategy. Under any other strategy they stay as they are."""
+    import lightning.pytorch as pl
+    from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector as Connector
+
+    count_devices, estimate = Connector._set_devices_flag_if_auto_passed, vars(pl.Trainer)["estimated_stepping_batches"]
+
+    def set_devices(connector: Private) -> None:
+        strategy, on_cpu = connector._strategy_flag, isinstance(connector.accelerator, pl.accelerators.CPUAccelerator)
+        if isinstance(strategy, strategy_class) and on_cpu and connector._devices_flag == "auto":
+            needed = -(-strategy.topology.world_size // connector._num_nodes_flag)
+            connector._devices_flag = int(os.environ.get("LOCAL_WORLD_SIZE", needed))
+        count_devices(connector)
+
+    @functools.wraps(estimate.fget)
+    def count_steps(trainer: Trainer) -> float:
+        estimated = estimate.fget(trainer)
+        loader = trainer.strategy.train_loader if isinstance(trainer.strategy, strategy_class) else None
+        return estimated if loader is None else loader.steps_of_the_run() or estimated
+
+    setattr(Connector, "_set_devices_flag_if_auto_passed", set_devices)  # noqa: B010
+    setattr(pl.Trainer, "estimated_stepping_batches", property(count_steps))  # noqa: B010
+
+
+def join_processes(strategy: Private) -> None:
+    """As `DDPStrategy` does, but without `device_id`, with which NCCL runs a group's unbatched sends one by one."""
+    from lightning.fabric.utilities.distributed import _init_dist_connection
+
+    strategy._process_group_backend = strategy._get_process_group_backend()
+    _init_dist_connection(strategy.cluster_environment, strategy.process_group_backend, timeout=strategy._timeout)
+
+
+def turn_off_sampler(trainer: Trainer) -> bool:
+    """Returns whether it was on. It would shuffle an unshuffled loader, and repeat samples."""
+    connector = trainer._accelerator_connector
+    was_on, connector.use_distributed_sampler = connector.use_distributed_sampler, False
+    return was_on
+
+
+def forget_loaders(trainer: Trainer) -> None:
+    """Lightning keeps those that a module's hooks gave, with the settings of the run before."""
+    for loop in (trainer.fit_loop, *_evaluation_loops(trainer)):
+        if loop is not trainer.fit_loop or trainer.state.fn == "fit":
+            loop._combined_loader = None
+
+
+def _evaluation_loops(trainer: Trainer) -> list[Private]:
+    return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
+
+
+def syncs_batch_norm(trainer: Trainer) -> bool:
+    return bool(trainer.strategy._layer_sync)
+
+
+def validates_by_the_clock(trainer: Trainer) -> bool:
+    return getattr(trainer, "_val_check_time_interval", None) is not None
+
+
+def default_dtype(dtype: torch.dtype) -> AbstractContextManager[None]:
+    from lightning.fabric.plugins.precision.utils import _DtypeContextManager
+
+    return _DtypeContextManager(dtype)
+
+
+# The loops
+
+
+def drive_training(trainer: Trainer, begin_epoch: Callable[[], None], passes_step: Callable[[], bool]) -> None:
+    """Call `begin_epoch` before an epoch's hooks. A step for which `passes_step` is true is only counted."""
+    fit, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+
+    def on_advance_start() -> None:
+        fit.setup_data()
+        begin_epoch()
+        type(fit).on_advance_start(fit)
+
+    def advance(fetcher: Private) -> None:
+        loop._batches_that_stepped = trainer.global_step  # loggers get it as `step`, and it can slip on a resume
+        if passes_step():
+            _count_step(loop)
+            return
+        length = None if fit.max_batches == float("inf") else fit.max_batches
+        fetcher.done, fetcher.fetched, fetcher.length = False, loop.batch_progress.current.ready, length
+        type(loop).advance(loop, fetcher)
+
+    vars(fit).update(on_advance_start=on_advance_start)
+    vars(loop).update(advance=advance, _broadcast_sigterm_tensor=lambda: None)
+
+
+def _count_step(loop: Private) -> None:
+    batches, updates = loop.batch_progress, loop.automatic_optimization.optim_progress.optimizer.step
+    for count in ("ready", "started", "processed", "completed"):
+        getattr(batches, f"increment_{count}")()
+    updates.increment_ready()
+    updates.increment_completed()
+    loop.val_loop.restarting = False
+    loop.trainer._logger_connector.on_batch_start(None)
+    note_update(loop.trainer.optimizers[0])
+    loop.update_lr_schedulers("step", update_plateau_schedulers=False)
+    if batches.is_last_batch:
+        loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+
+
+def note_update(optimizer: Private) -> None:
+    optimizer._opt_called = True  # or a scheduler warns that it runs first
+
+
+def run_closure(precision: Private, module: object, optimizer: object, closure: Callable[[], object]) -> object:
+    """The step, its gradient hooks and the clipping."""
+    return precision._wrap_closure(module, optimizer, closure)
+
+
+def set_epoch_length(trainer: Trainer, steps: int) -> None:
+    """Lightning measures the training loader once."""
+    trainer.fit_loop.max_batches = steps
+    if isinstance(trainer.val_check_interval, float):
+        trainer.val_check_batch = max(1, int(steps * trainer.val_check_interval))
+
+
+def set_last_batch(trainer: Trainer, is_last: bool) -> None:
+    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = is_last
+
+
+def may_stop(trainer: Trainer) -> bool:
+    return trainer.fit_loop._can_stop_early
+
+
+def stop_prefetching(trainer: Trainer) -> None:
+    """In evaluations. Whether the next step exists is known only once this one has been opened."""
+
+    def reset(loop: Private) -> None:
+        with patch.object(fetchers._PrefetchDataFetcher, "__iter__", fetchers._DataFetcher.__iter__):
+            type(loop).reset(loop)
+
+    from lightning.pytorch.loops import fetchers
+
+    for loop in _evaluation_loops(trainer):
+        loop.reset = functools.partial(reset, loop)
+
+
+def set_batch_size(trainer: Trainer, size: Callable[[], int]) -> None:
+    """For `self.log` in later hooks. Lightning would count one microbatch's rows, and fail on none."""
+    if trainer._results is not None:
+        trainer._results.batch_size = size()
+
+
+def flatten_predictions(trainer: Trainer) -> None:
+    for outputs in trainer.predict_loop._predictions:  # trainer.predict returns these very lists
+        outputs[:] = [output for step in outputs for output in step]
+
+
+def set_counters(checkpoint: Private, step: int, epoch: int, steps_in_epoch: int) -> None:
+    """Lightning's depend on the hook that saved them: a run that max_steps stopped records its epoch as finished."""
+
+    def counts(number: int, begun: int = 0) -> dict[str, int]:
+        return {"ready": number + begun, "started": number + begun, "processed": number, "completed": number}
+
+    def batches(total: int, current: int) -> dict[str, object]:
+        return {"total": counts(total), "current": counts(current), "is_last_batch": False}
+
+    loop = checkpoint["loops"]["fit_loop"]
+    loop["epoch_progress"] = dict.fromkeys(("total", "current"), counts(epoch, bool(steps_in_epoch)))
+    loop["epoch_loop.batch_progress"] = batches(step, steps_in_epoch)
+    loop["epoch_loop.val_loop.batch_progress"] = batches(0, 0)
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step
+
+
+class Signals:
+    """Lightning acts inside its handlers, on one rank and in mid-step. These only take note."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._connector, self.pending = trainer._signal_connector, [0, 0]  # the numbers of a requeue and a SIGTERM
+        vars(self._connector).update(
+            _slurm_sigusr_handler_fn=lambda number, _: self.pending.__setitem__(0, number),
+            _sigterm_notifier_fn=lambda number, _: self.pending.__setitem__(1, number),
+        )
+
+    def act(self, requeue: int, terminate: int) -> None:
+        """Call between steps, with what the ranks have agreed on."""
+        from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+        if requeue:
+            type(self._connector)._slurm_sigusr_handler_fn(self._connector, requeue, None)
+            self.pending[0] = 0  # only now, since its copies may reach the other ranks a little later
+        if terminate:
+            self._connector.received_sigterm = True
+            raise on_every_rank(SIGTERMException())

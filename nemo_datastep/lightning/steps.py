@@ -1,0 +1,128 @@
+"""Steps under Lightning: run the module's hook in the schedule, act on signals, and log."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor, nn
+
+from nemo_datastep.errors import BatchError
+from nemo_datastep.feed.checks import fingerprints
+from nemo_datastep.feed.randomness import mix, run_seed
+from nemo_datastep.feed.world import on_every_rank
+from nemo_datastep.lightning import internals, options
+from nemo_datastep.lightning.loader import StepLoader
+from nemo_datastep.lightning.logs import StepLogs
+from nemo_datastep.megatron.loss import token_loss
+from nemo_datastep.megatron.microbatches import Microbatch
+from nemo_datastep.megatron.run import seed_for_step
+from nemo_datastep.megatron.runner import Opened, Outcome, Runner
+from nemo_datastep.step.description import size_of
+
+
+class Steps:
+    """Runs the module's `training_step` and its siblings once for each microbatch and chunk."""
+
+    def __init__(self, module: pl.LightningModule, runner: Runner) -> None:
+        self._module, self._runner, self._world = module, runner, runner.world
+        self._signals = internals.Signals(module.trainer)
+        self._hooks_see_gradients = options.hooks_see_gradients(module)
+        self._is_finite = True
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._step_began = time.perf_counter()
+
+    def train(self, loader: StepLoader, args: tuple[int, ...]) -> Tensor:
+        trainer = self._module.trainer
+        seed_for_step(self._world.rank, trainer.global_step)
+        outcome = self._run(loader, "training_step", args)
+        began, self._step_began, self._is_finite = self._step_began, time.perf_counter(), outcome.is_finite
+        seconds, waited, loader.reader.waited_seconds = self._step_began - began, loader.reader.waited_seconds, 0.0
+        if not trainer.barebones:
+            self._logs.log("train_loss", outcome.loss, batch_size=1)
+            self._logs.log("data_wait_seconds", torch.tensor(waited), batch_size=1)
+            self._logs.log("data_wait_share", torch.tensor(min(waited / seconds, 1.0)), batch_size=1)
+            self._logs.log("tokens_per_second", torch.tensor(outcome.count / seconds), batch_size=1)
+            trainer.progress_bar_metrics["train_loss"] = outcome.loss.item()
+        return outcome.loss
+
+    def allows_update(self) -> bool:
+        is_finite = self._runner.gradients_are_finite() if self._hooks_see_gradients else self._is_finite
+        allowed = self._runner.allows_update(is_finite, self._module.global_step)
+        if self._runner.left_out and not self._module.trainer.barebones:
+            self._module.log("nonfinite_updates", float(self._runner.left_out), batch_size=1)
+        return allowed
+
+    def skip(self, loader: StepLoader) -> None:
+        self._open(loader, ())
+
+    def evaluate(self, loader: StepLoader, hook: str, args: tuple[int, ...]) -> Tensor:
+        with _no_grad():
+            outcome = self._run(loader, hook, args)
+        # Weighted by its tokens, each step counts in the epoch's mean as much as it should.
+        name = "val_loss" if hook == "validation_step" else "test_loss"
+        self._logs.log(name, outcome.loss, batch_size=outcome.count, prog_bar=True)
+        return outcome.loss
+
+    def predict(self, loader: StepLoader, args: tuple[int, ...]) -> list[object]:
+        """On rank 0, the outputs of all DP ranks in the order of the loader's batches."""
+        with _no_grad():
+            outputs: list[object] = move_data_to_device(self._run(loader, "predict_step", args).outputs, "cpu")
+        self._check_peers_agree(outputs)
+        by_rank = self._world.gather_on_first(outputs if self._world.rank.tp == self._world.rank.cp == 0 else [])
+        return [own[i] for i in range(max(map(len, by_rank), default=0)) for own in by_rank if i < len(own)]
+
+    def act_on_last_signals(self) -> None:
+        self._signals.act(*self._world.largest(*self._signals.pending))
+
+    def _open(self, loader: StepLoader, args: tuple[int, ...]) -> Opened:
+        step, number = loader.reader.peek(0), loader.number
+        # A hand-written step gets what Lightning's own dataloader_iter would give it.
+        items = [(batch, number, args[1] if len(args) > 1 else 0) for batch in step.batches]
+        seed, flags = mix(run_seed(), "data step", number, self._world.rank.dp), [loader.foresees_more()]
+        opened = self._runner.open(step, [items], loader.feed.describe(number), flags + self._signals.pending, seed)
+        self._signals.act(*opened.flags[1:])
+        if not step.is_skipped:
+            self._runner.compare_ranks(opened, loader.steps_compared, loader.feed.marks)
+            loader.steps_compared += 1
+        loader.take(has_more=bool(opened.flags[0]))
+        return opened
+
+    def _run(self, loader: StepLoader, hook: str, args: tuple[int, ...]) -> Outcome:
+        steps_left, opened, method = loader.steps_left, self._open(loader, args), getattr(self._module, hook)
+        logs, batches = StepLogs(self._module, self._world), opened.step.batches
+
+        def forward(_: nn.Module, microbatch: Microbatch) -> object:
+            logs.raw_batch = batches[microbatch.index] if microbatch.index < len(batches) else None
+            return method(microbatch.batch, *args)
+
+        with loader.reader.reading_ahead(steps_left, self._runner.prepare_ahead), logs.held_back():
+            outcome = self._runner.run(opened, forward, None if hook == "predict_step" else token_loss, logs.has_calls)
+        if outcome.flag:
+            logs.release()
+        self._logs = logs
+        internals.set_batch_size(self._module.trainer, lambda: sum(size_of(batch)[0] or 1 for batch in batches))
+        return outcome
+
+    def _check_peers_agree(self, outputs: list[object]) -> None:
+        own = self._world.rank
+        if own.topology.tp == own.topology.cp == 1:
+            return
+        seen: dict[int, list[dict[str, int]]] = {}
+        for rank, prints in self._world.gather((own, [fingerprints(output) for output in outputs])):
+            if prints and seen.setdefault(rank.dp, prints) != prints:
+                fix = "pass runtime_gather_output=True" if rank.tp else "return gather_sequence(output)"
+                raise on_every_rank(BatchError(f"predict_step returned only a part on rank {rank}: {fix}."))
+
+
+@contextmanager
+def _no_grad() -> Iterator[None]:
+    # megatron-core caches tensors, and ones made in inference mode would break a later training step.
+    with torch.inference_mode(False), torch.no_grad():
+        yield
