@@ -10,7 +10,6 @@ from pydoc_data.topics import topics
 from benchmarks.timing import interleaved, spread, table
 from examples.train_gpt import GPT, MICROBATCHES, ROWS, dense_rows
 from nemo_datastep import Checks, MegatronStrategy, Rank
-from nemo_datastep.megatron import parallel_run
 from nemo_datastep.step import tree
 from nemo_datastep.step.description import describe
 
@@ -22,7 +21,7 @@ from megatron.core.optimizer import FP32Optimizer, OptimizerConfig
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch.utils.data import DataLoader, default_collate
 
-STEPS, WARM_UP, ROUNDS = 12, 4, 15
+STEPS, WARM_UP, ROUNDS = 44, 4, 4
 DATA = dense_rows("\n\n".join(topics.values()).encode())
 
 
@@ -38,31 +37,30 @@ def bare_loop():
 
         return model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"]), loss
 
-    with parallel_run():
-        (module := GPT()).configure_model()
-        config = module.model[0].config
-        config.calculate_per_token_loss, config.finalize_model_grads_func = True, finalize_model_grads
-        model = DistributedDataParallel(config, DistributedDataParallelConfig(), module.model[0].cuda())
-        optimizer = FP32Optimizer(module.configure_optimizers(), OptimizerConfig(clip_grad=1.0), None)
-        batches, ends, losses = iter(DataLoader(DATA, ROWS)), [], []
-        for _ in range(STEPS):
-            model.zero_grad_buffer()
-            optimizer.zero_grad()
-            reports = get_forward_backward_func()(
-                forward_step_func=forward_step,
-                data_iterator=batches,
-                model=model,
-                num_microbatches=MICROBATCHES,
-                seq_length=len(DATA[0]["tokens"]),
-                micro_batch_size=ROWS,
-            )
-            optimizer.step()
-            losses.append(torch.div(*sum(reports)).item())
-            ends.append(time.perf_counter())
-    return ends, losses
+    (module := GPT()).configure_model()
+    config = module.model[0].config
+    config.calculate_per_token_loss, config.finalize_model_grads_func = True, finalize_model_grads
+    model = DistributedDataParallel(config, DistributedDataParallelConfig(), module.model[0].cuda())
+    optimizer = FP32Optimizer(module.configure_optimizers(), OptimizerConfig(clip_grad=1.0), None)
+    batches = iter(DataLoader(DATA, ROWS))
+    while True:
+        model.zero_grad_buffer()
+        optimizer.zero_grad()
+        reports = get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=batches,
+            model=model,
+            num_microbatches=MICROBATCHES,
+            seq_length=len(DATA[0]["tokens"]),
+            micro_batch_size=ROWS,
+        )
+        optimizer.step()
+        yield torch.div(*sum(reports)).item()
 
 
-def under_the_strategy(wait_seconds=0.0, prefetch=True):
+def beside_the_bare_loop(wait_seconds=0.0, prefetch=True):
+    """Seconds of each step, ours and the bare loop's. They alternate, since a shared machine's speed drifts."""
+
     def collate(rows):
         if wait_seconds:
             time.sleep(wait_seconds / MICROBATCHES)
@@ -70,10 +68,13 @@ def under_the_strategy(wait_seconds=0.0, prefetch=True):
 
     class Clock(L.Callback):
         def on_train_batch_end(self, trainer, module, outputs, *_):
-            losses.append(outputs["loss"].item())
-            ends.append(time.perf_counter())
+            loss = outputs["loss"].item()
+            times.append(time.perf_counter())
+            expected = next(bare)
+            assert abs(loss - expected) < 1e-4, (loss, expected)
+            times.append(time.perf_counter())
 
-    ends, losses = [], []
+    times, bare = [], bare_loop()
     trainer = L.Trainer(
         strategy=MegatronStrategy(microbatches=MICROBATCHES, prefetch=prefetch),
         devices=1,
@@ -83,16 +84,8 @@ def under_the_strategy(wait_seconds=0.0, prefetch=True):
         **dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),
     )
     trainer.fit(GPT(), DataLoader(DATA, ROWS, collate_fn=collate))
-    return ends, losses
-
-
-def step_seconds(ends):
-    return [end - start for start, end in itertools.pairwise(ends[WARM_UP:])]
-
-
-def paired_ratio(slow, fast):
-    """Round by round, since a shared machine's speed drifts more between rounds than inside one."""
-    return f"{statistics.median(a / b for a, b in zip(slow, fast, strict=True)):.3f}"
+    seconds = [end - start for start, end in itertools.pairwise(times[2 * WARM_UP - 1 :])]
+    return list(zip(seconds[::2], seconds[1::2], strict=True))
 
 
 def checks_of_a_step(step):
@@ -112,20 +105,19 @@ def checks_of_a_step(step):
 def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    ends, expected = under_the_strategy()
-    half = statistics.median(step_seconds(ends)) / 2
+    step = statistics.median(ours for ours, _ in beside_the_bare_loop())
     runs = {
-        "bare megatron-core loop": bare_loop,
-        "`MegatronStrategy`": under_the_strategy,
-        "the same, with a loader that waits half a step": lambda: under_the_strategy(half),
-        "that loader with `prefetch=False`": lambda: under_the_strategy(half, prefetch=False),
+        "`MegatronStrategy`": {},
+        "the same, with a loader that waits half a step": {"wait_seconds": step / 2},
+        "that loader with `prefetch=False`": {"wait_seconds": step / 2, "prefetch": False},
     }
-    times = {name: [] for name in runs}
-    for _, (name, run) in itertools.product(range(ROUNDS), runs.items()):
-        ends, losses = run()
-        torch.testing.assert_close(losses, expected, rtol=0, atol=1e-4)
-        times[name].append(statistics.median(step_seconds(ends)))
-    bare, ours = list(times.values())[:2]
-    rows = [(name, spread(own, 1e3), paired_ratio(own, bare), paired_ratio(own, ours)) for name, own in times.items()]
+    pairs = {name: [] for name in runs}
+    for _, (name, options) in itertools.product(range(ROUNDS), runs.items()):
+        pairs[name] += beside_the_bare_loop(**options)
+    ratios = [statistics.median(ours / bare for ours, bare in own) for own in pairs.values()]
+    rows = [
+        (name, spread([ours for ours, _ in own], 1e3), f"{ratio:.3f}", f"{ratio / ratios[0]:.3f}")
+        for (name, own), ratio in zip(pairs.items(), ratios, strict=True)
+    ]
     table("The example's step", ["Run", "ms, median (quartiles)", "Times the bare loop", "Times the strategy"], rows)
-    checks_of_a_step(statistics.median(ours))
+    checks_of_a_step(step)

@@ -408,3 +408,14 @@ def test_sources_draw_different_random_numbers():
     batches = list(RoundRobin([drawing(), drawing()]))
     assert [row for row, _ in batches[::2]] != [row for row, _ in batches[1::2]]
     assert len({draw for _, draw in batches}) == 18
+
+
+@pytest.mark.parametrize("wrap", [lambda data: staged(("a", 0, data)), lambda data: RoundRobin([data])])
+def test_a_feed_that_is_dropped_takes_its_workers_with_it(wrap):
+    before = set(multiprocessing.active_children())
+    gc.disable()
+    try:
+        assert flat(itertools.islice(wrap(numbers(0, 9, num_workers=1)), 2)) == [0, 1]
+        assert set(multiprocessing.active_children()) <= before
+    finally:
+        gc.enable()

@@ -25,7 +25,8 @@ _OBJECTS_SEARCHED = 10_000
 class InTurn:
     """Loaders that are to be read in turn, by name."""
 
-    loaders: dict[str, Loader]
+    def __init__(self, loaders: dict[str, Loader]) -> None:
+        self.loaders = loaders
 
 
 def check_loader(loader: Loader, owner: str) -> None:

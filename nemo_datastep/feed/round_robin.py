@@ -22,9 +22,10 @@ class RoundRobin(InTurn, Resumable):
         if not isinstance(loaders, (list, tuple, Mapping)) or not loaders:
             raise ValueError("RoundRobin needs a list of at least one loader: RoundRobin([first, second]).")
         named = loaders.items() if isinstance(loaders, Mapping) else enumerate(loaders)
-        self.loaders = {str(name): loader for name, loader in named}
+        super().__init__({str(name): loader for name, loader in named})
         for name, loader in self.loaders.items():
             check_loader(loader, f"RoundRobin's loader {name}")
 
     def new_feed(self, shard: Shard) -> Feed:
-        return Feed("RoundRobin", [Stage("rotation", 0, self)], shard)
+        # Not `self`: in a reference cycle, workers would stay until a collection, and then stall it.
+        return Feed("RoundRobin", [Stage("rotation", 0, InTurn(self.loaders))], shard)

@@ -41,12 +41,16 @@ def reading(unless_inside: type) -> tuple[bool, bool]:
     """
     loops = [sys.modules[f"{package}.loops"] for package in PACKAGES if f"{package}.loops" in sys.modules]
     is_fetched = is_one_ahead = False
-    for frame, _ in walk_stack(sys._getframe()) if loops and get_worker_info() is None else ():
+    for frame, _ in walk_stack(sys._getframe(2)) if loops and get_worker_info() is None else ():
+        if frame.f_code.co_varnames[:1] != ("self",):
+            continue
         if issubclass(caller := type(frame.f_locals.get("self")), unless_inside):
             break
         for loop in loops:
             is_fetched |= issubclass(caller, loop.fetchers._DataFetcher)
-            is_one_ahead |= issubclass(caller, loop.fetchers._PrefetchDataFetcher) and frame.f_code.co_name == "__iter__"
+            is_one_ahead |= (
+                issubclass(caller, loop.fetchers._PrefetchDataFetcher) and frame.f_code.co_name == "__iter__"
+            )
             if issubclass(caller, loop._Loop):
                 trainer, size = frame.f_locals["self"].trainer, live.current_rank().topology
                 return is_one_ahead, is_fetched and trainer.training and 1 < size.dp == trainer.world_size
@@ -220,6 +224,19 @@ def set_batch_size(trainer: Trainer, size: Callable[[], int]) -> None:
     """For `self.log` in later hooks. Lightning would count one microbatch's rows, and fail on none."""
     if trainer._results is not None:
         trainer._results.batch_size = size()
+
+
+def report(trainer: Trainer, metrics: dict[str, torch.Tensor]) -> None:
+    """What `self.log` comes to for this step, at a small part of its cost. The user's value of a name wins."""
+    connector = trainer._logger_connector
+
+    def write() -> None:
+        if connector.should_update_logs or trainer.fast_dev_run:
+            connector.log_metrics(metrics | connector.metrics["log"])
+
+    connector._callback_metrics.update(metrics)
+    connector._logged_metrics.update(metrics)
+    connector.update_train_step_metrics = write
 
 
 def flatten_predictions(trainer: Trainer) -> None:

@@ -24,6 +24,8 @@ from nemo_datastep.megatron.run import seed_for_step
 from nemo_datastep.megatron.runner import Opened, Outcome, Runner
 from nemo_datastep.step.description import size_of
 
+_SPEEDS = "data_wait_seconds", "data_wait_share", "tokens_per_second"
+
 
 class Steps:
     """Runs the module's `training_step` and its siblings once for each microbatch and chunk."""
@@ -45,10 +47,8 @@ class Steps:
         began, self._step_began, self._is_finite = self._step_began, time.perf_counter(), outcome.is_finite
         seconds, waited, loader.reader.waited_seconds = self._step_began - began, loader.reader.waited_seconds, 0.0
         if not trainer.barebones:
-            self._logs.log("train_loss", outcome.loss, batch_size=1)
-            self._logs.log("data_wait_seconds", torch.tensor(waited), batch_size=1)
-            self._logs.log("data_wait_share", torch.tensor(min(waited / seconds, 1.0)), batch_size=1)
-            self._logs.log("tokens_per_second", torch.tensor(outcome.count / seconds), batch_size=1)
+            speeds = torch.tensor([waited, min(waited / seconds, 1.0), outcome.count / seconds]).unbind()
+            internals.report(trainer, {"train_loss": outcome.loss} | dict(zip(_SPEEDS, speeds, strict=True)))
             trainer.progress_bar_metrics["train_loss"] = outcome.loss.item()
         return outcome.loss
 

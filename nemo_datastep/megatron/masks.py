@@ -27,9 +27,9 @@ def is_causal(chunk: nn.Module) -> bool:
 
 def for_chunk(chunk: nn.Module, share: Share) -> Tensor | None:
     """Bool, with four axes, and True where a key is hidden."""
-    mask, rows, attention = share.tensors.mask, share.part.rows, _attention(chunk)
-    if mask is None or mask.ndim < 2 or mask.shape[1:].numel() == 1:
+    if (mask := share.tensors.mask) is None or mask.ndim < 2 or mask.shape[1:].numel() == 1:
         return None
+    rows, attention = share.part.rows, _attention(chunk)
     if getattr(chunk, "mtp_process", False) and rows.pads_before_a_token():
         refuse("'attention_mask' pads on the left, where multi-token prediction would learn from it. Pad on the right.")
     if attention is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -89,9 +90,12 @@ class _Given(NamedTuple):
 
     alias: Tensor
     version: int
+    itself: weakref.ref[Tensor]
 
     def is_still(self, tensor: Tensor) -> bool:
         alias = self.alias
+        if tensor is self.itself():
+            return version(tensor) == self.version
         if alias.shape != tensor.shape or version(alias) != self.version:
             return False
         same_memory = (alias.data_ptr(), alias.stride(), alias.dtype) == (
@@ -109,7 +113,7 @@ class Carried:
         self.part, self.targets, self._shape = part, targets, tensors.shape
         self._made_shift_labels = made_shift_labels
         self._given = {
-            role: _Given(tensor.detach(), version(tensor))
+            role: _Given(tensor.detach(), version(tensor), weakref.ref(tensor))
             for role, tensor in tensors._asdict().items()
             if tensor is not None and tensor.layout is torch.strided
         }
@@ -123,7 +127,10 @@ class Carried:
         given = self._given.get(role)
         if given is None or tensor is None or version(given.alias) != given.version:
             return False
-        return (given.alias.data_ptr(), given.alias.numel()) == (tensor.data_ptr(), tensor.numel())
+        return tensor is given.itself() or (given.alias.data_ptr(), given.alias.numel()) == (
+            tensor.data_ptr(),
+            tensor.numel(),
+        )
 
     def holds_rows(self, tensors: Tensors) -> bool:
         same_shape = None in (self._shape, tensors.shape) or self._shape == tensors.shape
