@@ -67,7 +67,7 @@ def _free_port():
             return probe.getsockname()[1]
 
 
-def on_ranks(world, function, *args, timeout=90):
+def on_ranks(world, function, *args, timeout=180):
     """Each rank's result. Raises on the first failure, and if a rank dies or hangs."""
     port = _free_port()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

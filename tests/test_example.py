@@ -150,3 +150,8 @@ def test_the_stages_example_switches_at_step_10():
     assert "Data stage 'long' at step 10, until its data ends. Consumed: short: 80 samples, 2,560 tokens." in alone(
         stages_example
     )
+
+
+def test_a_run_at_dp_2_goes_on_at_pp_2(tmp_path, dense):
+    train(tmp_path, "--steps", 7, dp=2)
+    assert train(tmp_path, "--resume", pp=2) == pytest.approx(dense, abs=1e-5)
