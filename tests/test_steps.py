@@ -234,3 +234,48 @@ def afterwards():
 
 def test_a_finished_run_leaves_no_layout_behind():
     assert on_ranks(2, afterwards) == [((1, 8), 0), ((1, 8), 1)]
+
+
+class Plateau(Module):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters())
+        self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return [optimizer], [{"scheduler": self.plateau, "interval": "step", "monitor": "train_loss"}]
+
+
+def shrinking_epochs():
+    def run(count, layout, module=Module, **options):
+        return fit(loader(count), layout, module(num_layers=1), val=loader(1), **options)
+
+    def ramp(at):
+        return {"microbatches": lambda step: 1 if step < at else 4}
+
+    for layout, options, validations in (
+        (ramp(8), {"val_check_interval": 4}, [4, 8, 10, 12]),
+        (ramp(2), {"limit_train_batches": 0.25}, [1, 2, 3]),
+    ):
+        whole = run(8, layout, max_epochs=3, **options)
+        run(8, layout, max_steps=(stop := whole.global_step - 1), **options).trainer.save_checkpoint("a.ckpt")
+        rest = run(8, layout, max_epochs=3, ckpt_path="a.ckpt", **options)
+        assert (whole.validations, rest.validations, rest.seen) == (validations, validations[-1:], whole.seen[stop:])
+    run(16, {}, max_steps=4, limit_train_batches=0.5).trainer.save_checkpoint("a.ckpt")
+    rest = run(16, {"microbatches": 4}, max_epochs=2, limit_train_batches=0.5, ckpt_path="a.ckpt")
+    assert (rest.seen, rest.validations) == ([[4, 5, 6, 7], [0, 1, 2, 3], [4, 5, 6, 7]], [5, 7])
+
+    run(4, {"skip_steps": [0]}, Plateau, max_steps=3).trainer.save_checkpoint("a.ckpt")
+    best = {"callbacks": [ModelCheckpoint("best", monitor="train_loss")], "enable_checkpointing": True}
+    return run(4, {"skip_steps": [0, 3]}, Plateau, ckpt_path="a.ckpt", **best).plateau.last_epoch
+
+
+def test_intervals_limits_and_monitors_survive_ramps_skips_and_resumes():
+    assert alone(shrinking_epochs) == 2
+
+
+def past_a_bad_record():
+    data = DataLoader(Unreadable(samples(8)), sampler=[0, 1, 3, 2, 4, 5])
+    fit(data, {"dp": 2}, Module(num_layers=1), max_steps=1).trainer.save_checkpoint("a.ckpt")
+    return fit(data, {"dp": 2, "skip_steps": [1]}, Module(num_layers=1), ckpt_path="a.ckpt").steps
+
+
+def test_a_resume_onto_a_skipped_step_reads_nothing_of_it():
+    assert on_ranks(2, past_a_bad_record) == [{2: [4]}, {2: [5]}]

@@ -44,7 +44,8 @@ class Indexed:
         self._expected = Turn(0)
         self._read = 0  # from `_fetched`
         self._failure: Exception | None = None
-        self._opened_at: tuple[int, int | None, list[tuple[int, object]]] | None = None
+        self._opened_at: tuple[int, int | None] | None = None  # the epoch, and its mark
+        self._compared: list[tuple[int, object]] = []  # the batch whose first sample the ranks compare
         self._missed_epochs = False
 
     def load(self, positions: State, own: bool) -> None:
@@ -87,7 +88,8 @@ class Indexed:
             raise source.ended_early(self.name, at.passed)
         at.length, at.first_mark, self._missed_epochs = length, mark, False
         numbered, first = itertools.tee(_not_read_before(enumerate(rest, at.passed), at.epoch, at.ahead))
-        self._opened_at = self._opened_at or (at.epoch, mark, list(itertools.islice(first, 1)))
+        if self._opened_at is None:
+            self._opened_at, self._compared = (at.epoch, mark), list(itertools.islice(first, 1))
         rank, size = self._lane
         (self._coming,) = itertools.tee((batch for batch in numbered if batch[0] % size == rank), 1)
 
@@ -127,10 +129,10 @@ class Indexed:
     def marks(self, reads: int) -> Marks:
         if self._opened_at is None or self._order.is_sharded or self._shard.size == 1:
             return {}
-        epoch, mark, first = self._opened_at
+        epoch, mark = self._opened_at
         marks: Marks = {(self.name, "order", f"epoch {epoch}"): mark}
         marks[self.name, "dataset", "length"] = length_of(self._given.dataset)
-        for number, indices in () if self._has_state else first:
+        for number, indices in () if self._has_state else self._compared:
             marks[self.name, "dataset", f"{epoch} {number}"] = fetching.sample_checksum(self._given, indices, reads)
         return marks
 
@@ -147,11 +149,13 @@ class Indexed:
         if loads and self._fetched is None and any(True for _ in copy.copy(self._coming)):
             self._fetch_from_here(turn)
         try:
-            number, _ = next(self._coming)
+            number, indices = next(self._coming)
         except StopIteration:
             self._note_dataset_state()
             self._fetched = None
             raise
+        if not self._compared or self._compared[0][0] == number:
+            self._compared = [] if turn.is_skipped else [(number, indices)]
         batch = None
         if loads and self._fetched is not None:
             seed = _seed(self._shard, self._order.is_sharded, self._at.epoch, number)

@@ -48,6 +48,7 @@ def save(
     chunks: list[Chunk],
     optimizer: torch.optim.Optimizer | None,
     progress: Progress | None,
+    metrics: dict[str, torch.Tensor],
     world: World,
 ) -> None:
     """Write Lightning's `checkpoint` with the shards and the data's position. All ranks must call."""
@@ -73,6 +74,7 @@ def save(
             extra = {
                 "version": FORMAT_VERSION,
                 "shards": shards,
+                "metrics": {name: value.cpu() for name, value in metrics.items() if isinstance(value, torch.Tensor)},
                 "sums": {name: crc for _, own, _ in everyone for name, crc in own.items()},
                 "optimizer": _merged([common for common, *_ in everyone]),
                 "data": progress and {**vars(progress), "feed": merged(feeds) if feeds else None},
@@ -143,8 +145,8 @@ def load(path: str | Path, weights_only: bool | None) -> tuple[dict[str, Any], P
             f"{path} has format version {extra['version']!r}, and this nemo_datastep reads versions up to "
             f"{FORMAT_VERSION}. Load it with the release that wrote it, or a later one."
         )
-    if extra["version"] == 1:  # it has no sums, and a list of the DP ranks' states
-        extra["sums"] = {}
+    if extra["version"] == 1:  # it has no sums or metrics, and a list of the DP ranks' states
+        extra |= {"sums": {}, "metrics": {}}
         if data := extra["data"]:
             data["feed"] = merged(data["feed"]) if data["feed"] else None
     return checkpoint, index.with_name(extra["shards"])

@@ -158,6 +158,7 @@ def drive_training(trainer: Trainer, begin_epoch: Callable[[], None], passes_ste
 
     def advance(fetcher: Private) -> None:
         loop._batches_that_stepped = trainer.global_step  # loggers get it as `step`, and it can slip on a resume
+        vars(loop).pop("update_lr_schedulers", None)
         if passes_step():
             _count_step(loop)
             return
@@ -182,6 +183,12 @@ def _count_step(loop: Private) -> None:
     if batches.is_last_batch:
         loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
 
+    def without_plateaus(interval: str, update_plateau_schedulers: bool) -> None:
+        if interval != "step":  # the step has no loss to judge by
+            type(loop).update_lr_schedulers(loop, interval, update_plateau_schedulers)
+
+    loop.update_lr_schedulers = without_plateaus
+
 
 def note_update(optimizer: Private) -> None:
     optimizer._opt_called = True  # or a scheduler warns that it runs first
@@ -197,6 +204,8 @@ def set_epoch_length(trainer: Trainer, steps: int) -> None:
     trainer.fit_loop.max_batches = steps
     if isinstance(trainer.val_check_interval, float):
         trainer.val_check_batch = max(1, int(steps * trainer.val_check_interval))
+    elif isinstance(trainer.val_check_interval, int) and trainer.check_val_every_n_epoch is not None:
+        trainer.val_check_batch = min(trainer.val_check_interval, steps)
 
 
 def set_last_batch(trainer: Trainer, is_last: bool) -> None:

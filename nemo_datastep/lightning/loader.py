@@ -133,7 +133,8 @@ class StepLoader:
         return on_every_rank(
             DataExhausted(
                 f"The {'training' if self._trainer.training else 'evaluation'} loader gave no batch on any rank. Check "
-                "that the dataset is not empty, that drop_last leaves a batch, and that it is no used-up generator."
+                "that the dataset is not empty, that drop_last leaves a batch, and that it is no used-up generator "
+                "or a stream that limit_train_batches stopped at its very end."
             )
         )
 
@@ -165,7 +166,8 @@ class TrainLoader(StepLoader):
         super().__init__(loader, reader, world, trainer)
         self._before = self._after = at  # the step that was last taken
         self._epoch = at.epoch if at.steps_in_epoch else None
-        self.steps_in_epoch = at.steps_in_epoch
+        self.steps_in_epoch, limit = at.steps_in_epoch, trainer.limit_train_batches
+        self._limit = limit if isinstance(limit, int) else math.inf  # in steps of this epoch
         if isinstance(loader, StagedLoader):
             start = self.feed.state_dict()
             loader.trained = lambda: self.progress.feed or start
@@ -185,10 +187,16 @@ class TrainLoader(StepLoader):
     @property
     def steps_left(self) -> float:
         # What is read past the limit of an epoch would be lost when the next one begins.
-        return self._limit(self._steps) - self.steps_in_epoch - 1 if self.feed.has_epochs else math.inf
+        return self._limit - self.steps_in_epoch - 1 if self.feed.has_epochs else math.inf
 
     def __iter__(self) -> Iterator[StepLoader]:
         return itertools.repeat(self)
+
+    def __len__(self) -> int:
+        """Lightning would refuse to resume in an epoch that a ramp has made too short for its intervals."""
+        limit, interval = self._trainer.limit_train_batches, self._trainer.val_check_interval
+        needed = (interval if isinstance(interval, int) else 1) / (limit if isinstance(limit, float) else 1)
+        return max(super().__len__(), math.ceil(needed) if self.number else 0)
 
     # Lightning takes these two as the sign of a loader that resumes. The strategy saves `progress`
     # itself, since Lightning would keep rank 0's alone.
@@ -198,9 +206,19 @@ class TrainLoader(StepLoader):
     def load_state_dict(self, state: State) -> None:
         pass
 
+    def measure(self, epoch: int | None = None) -> None:
+        super().measure(epoch)
+        limit, first = self._trainer.limit_train_batches, self.number - self.steps_in_epoch
+        # A reused example never ends, so there the length is the limit.
+        if self._length is not None and isinstance(limit, float) and (limit < 1 or self.reader.reuses):
+            # The steps that are behind may have had another size, before a resume.
+            behind = self.reader.ramp.steps_for(self._length.whole - self._length.left, first)
+            self._limit = self.steps_in_epoch + max(self._steps_of(self._length.whole, first) - behind, 1)
+
     def begin_epoch(self) -> None:
         # This may come before Lightning has restored its counters.
         if (epoch := max(self._trainer.current_epoch, self._after.epoch)) == self._epoch:
+            self._tell_length()
             return
         self._epoch, self.steps_in_epoch, self._has_more, self._started_at = epoch, 0, True, -1
         self._before = self._after = replace(self._after, epoch=epoch, steps_in_epoch=0)
@@ -212,7 +230,7 @@ class TrainLoader(StepLoader):
         if self._started_at < 0 and self.feed.has_epochs:
             self.measure()  # the epoch's hooks may have changed the data
             self._tell_length()
-        if self.steps_in_epoch >= self._limit(self._steps):
+        if self.steps_in_epoch >= self._limit:
             return False
         if super().has_step() or self.feed.has_epochs:
             return self._has_more
@@ -224,7 +242,7 @@ class TrainLoader(StepLoader):
 
     def foresees_more(self) -> bool:
         is_sure = self._steps is not None and self.steps_in_epoch + 1 < self._steps and not self.feed.source.is_own
-        return self.steps_in_epoch + 1 < self._limit(self._steps) and (is_sure or super().foresees_more())
+        return self.steps_in_epoch + 1 < self._limit and (is_sure or super().foresees_more())
 
     def take(self, has_more: bool) -> None:
         step, self.is_used = self.reader.peek(0), True
@@ -244,11 +262,9 @@ class TrainLoader(StepLoader):
         if self._length is None or self._steps is None or self._epoch is None or trainer.max_epochs in (None, -1):
             return None
         most = trainer.max_steps if trainer.max_steps >= 0 else math.inf
-        steps = self.number - self.steps_in_epoch + int(min(self._steps, self._limit(self._steps)))
+        steps = self.number - self.steps_in_epoch + int(min(self._steps, self._limit))
         for _ in range(self._epoch + 1, trainer.max_epochs or 0):
-            if steps < most:
-                whole = self.reader.ramp.steps_for(self._length.whole, steps)
-                steps += int(min(whole, self._limit(whole)))
+            steps += self._steps_of(self._length.whole, steps) if steps < most else 0
         return int(min(steps, most))
 
     def close(self) -> None:
@@ -256,13 +272,11 @@ class TrainLoader(StepLoader):
         if isinstance(self.loader, StagedLoader):
             self.loader.load_state_dict(self.loader.state_dict())  # what was read ahead has not been trained on
 
+    def _steps_of(self, microbatches: int, first_step: int) -> int:
+        """Of a whole epoch, within its limit."""
+        steps, limit = self.reader.ramp.steps_for(microbatches, first_step), self._trainer.limit_train_batches
+        return min(steps, limit) if isinstance(limit, int) else max(int(steps * limit), 1)
+
     def _tell_length(self) -> None:
         if self._steps is not None:
-            internals.set_epoch_length(self._trainer, int(min(self._steps, self._limit(self._steps))))
-
-    def _limit(self, steps: int | None) -> float:
-        limit = self._trainer.limit_train_batches
-        if isinstance(limit, int):
-            return limit
-        # A reused example never ends, so there the length is the limit.
-        return math.inf if steps is None or (limit == 1 and not self.reader.reuses) else int(steps * limit)
+            internals.set_epoch_length(self._trainer, int(min(self._steps, self._limit)))

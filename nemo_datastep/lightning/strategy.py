@@ -88,6 +88,7 @@ class MegatronStrategy(DDPStrategy):
         self._is_alone: bool | None = None
         self._resumed: Progress | None = None
         self._shards = Path()
+        self._saved_metrics: dict[str, torch.Tensor] = {}
 
     # Processes and groups
 
@@ -270,6 +271,8 @@ class MegatronStrategy(DDPStrategy):
             raise StopIteration
         if is_skipped := loader.number in self.skip_steps:
             self._steps.skip(loader)
+            metrics = self._module.trainer.callback_metrics  # for monitors, if no step has run since the resume
+            metrics.update(self._saved_metrics | metrics)
         return is_skipped
 
     def on_train_start(self) -> None:
@@ -313,8 +316,9 @@ class MegatronStrategy(DDPStrategy):
             return
         optimizer = self.optimizers[0] if checkpoint.get("optimizer_states") else None
         progress = self.train_loader.progress if self.train_loader is not None else self._resumed
+        metrics = self._saved_metrics | self._module.trainer.callback_metrics
         with self._on_this_device():  # it may be called after fit has returned
-            checkpoints.save(filepath, checkpoint, self._chunks, optimizer, progress, self._world)
+            checkpoints.save(filepath, checkpoint, self._chunks, optimizer, progress, metrics, self._world)
 
     def remove_checkpoint(self, filepath: str | Path) -> None:
         if not self._is_left_alone():  # or the one that was to replace it is not there
@@ -325,6 +329,7 @@ class MegatronStrategy(DDPStrategy):
         checkpoint, self._shards = checkpoints.load(checkpoint_path, weights_only)
         if self._module.trainer.state.fn == TrainerFn.FITTING:
             self._resumed = checkpoints.resume_progress(checkpoint, running_rank().dp, self.resume_data)
+            self._saved_metrics = checkpoint[checkpoints.KEY]["metrics"]
         return checkpoint
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

@@ -53,7 +53,7 @@ class MegatronParallel(nn.Module):
         self.chunks = nn.ModuleList(as_list(chunks))
         self.forward_step, self.loss = forward_step, loss
         self._runner = runner = Runner(list(self.chunks), data_step, checks or Checks(), ddp_config, trainable)
-        self.ddp, self._calls, rank = runner.ddp, 0, runner.world.rank
+        self.ddp, self.ranks, self._calls, rank = runner.ddp, runner.ranks, 0, runner.world.rank
         # On the CPU, dropout draws from the generator that shuffles the data, and each stage by another amount.
         own = OwnRandomness(mix(run_seed(), "dropout", rank.pp, rank.cp, rank.dp), watched=False)
         self._randomness = nullcontext() if runner.device.type == "cuda" else own

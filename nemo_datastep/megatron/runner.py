@@ -76,8 +76,8 @@ class Runner:
         check_chunks(chunks, step_cuts=getattr(data_step, "split", "zigzag") is not None)
         for chunk in chunks:
             adapt(chunk, self.device)
-        self._ranks = [dataclasses.replace(state.rank_of(chunk), device=str(self.device)) for chunk in chunks]
-        self.world, self._data_step = World(self._ranks[0]), data_step
+        self.ranks = [dataclasses.replace(state.rank_of(chunk), device=str(self.device)) for chunk in chunks]
+        self.world, self._data_step = World(self.ranks[0]), data_step
         ddp_config = ddp_config or DistributedDataParallelConfig(grad_reduce_in_fp32=True)
         self._schedule = Schedule(chunks, self.world, ddp_config if trainable else None)
         self.ddp, self._parameters = self._schedule.ddp, [p for chunk in chunks for p in chunk.parameters()]
@@ -95,8 +95,8 @@ class Runner:
         if on_host and not step.is_skipped:
             bad_value, prepared = self._checks.bad_value(step.batches, self.world.rank), None
             if is_pure(self._data_step) and not any(map(runs_users_code, step.batches)):
-                items = [[(batch, 0, 0) for batch in step.batches]] * len(self._ranks)
-                prepared = prepare(self._data_step, items, self._ranks, stream=self._copy_stream)
+                items = [[(batch, 0, 0) for batch in step.batches]] * len(self.ranks)
+                prepared = prepare(self._data_step, items, self.ranks, stream=self._copy_stream)
             self._ahead[step] = bad_value, prepared
 
     def open(
@@ -198,7 +198,7 @@ class Runner:
             return Prepared(error=error)
         if bad_value:
             return Prepared(error=BatchError(f"{where}: {bad_value}"))
-        return prepared or prepare(self._data_step, [*items] * (len(self._ranks) // len(items)), self._ranks, seed=seed)
+        return prepared or prepare(self._data_step, [*items] * (len(self.ranks) // len(items)), self.ranks, seed=seed)
 
     def _lend(self, opened: Opened) -> None:
         """Give the ranks that have never had a batch one for their fillers."""
@@ -209,7 +209,7 @@ class Runner:
         lent = max(world.gather(lent))
         with world.together():
             if not opened.step.batches and stages[0].filler.microbatch is None:
-                borrowed = prepare(self._data_step, [[pickle.loads(lent)]] * len(stages), self._ranks, seed=0)
+                borrowed = prepare(self._data_step, [[pickle.loads(lent)]] * len(stages), self.ranks, seed=0)
                 if borrowed.error is not None:
                     raise borrowed.error
                 for stage, (microbatch,) in zip(stages, borrowed.by_chunk, strict=True):
