@@ -1,14 +1,13 @@
 """Train a small megatron-core GPT on the bytes of a text. Every layout gives the same loss."""
 
 import argparse
-import itertools
 import re
 import sys
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from nemo_datastep import BatchError, LayoutError, MegatronStrategy, ResumeError
+from nemo_datastep import BatchError, LayoutError, MegatronStrategy, PackedLoader, ResumeError
 from nemo_datastep.megatron import ModelChunks, gpt_forward_step, gpt_layer_spec, init_weights, transformer_config
 
 # isort: split
@@ -23,6 +22,8 @@ from torch.utils.data import DataLoader
 LENGTH = 128  # tokens in a row
 ROWS = 2  # rows in a microbatch
 MICROBATCHES = 4  # in a step, over all DP ranks
+PACKED_LENGTH = 384  # cp=2, 3 and 4 all divide it
+PARAGRAPHS = 8  # in a packed step
 
 
 class GPT(L.LightningModule):
@@ -49,33 +50,14 @@ class GPT(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=1e-3)
 
 
-def row(documents):
-    """One sample from documents that predict LENGTH tokens between them."""
-    return {
-        "tokens": torch.tensor([byte for document in documents for byte in document[:-1]]),
-        "labels": torch.tensor([byte for document in documents for byte in document[1:]]),
-        "position_ids": torch.cat([torch.arange(len(document) - 1) for document in documents]),
-        "loss_mask": torch.ones(LENGTH),
-    }
-
-
 def dense_rows(text):
-    return [row([text[start : start + LENGTH + 1]]) for start in range(0, len(text) - LENGTH, LENGTH)]
+    windows = (torch.tensor(list(text[start : start + LENGTH + 1])) for start in range(0, len(text) - LENGTH, LENGTH))
+    same = {"position_ids": torch.arange(LENGTH), "loss_mask": torch.ones(LENGTH)}
+    return [{"tokens": window[:-1], "labels": window[1:], **same} for window in windows]
 
 
-def packed_rows(text):
-    """Paragraphs end to end. One that crosses the end of a row goes on in the next."""
-    rows, documents, room = [], [], LENGTH
-    for paragraph in re.split(rb"\n\s*\n", text):
-        while len(paragraph) > 1:
-            documents.append(paragraph[: room + 1])
-            paragraph, room = paragraph[room:], room - (len(documents[-1]) - 1)
-            if room == 0:
-                ends = [0, *itertools.accumulate(len(document) - 1 for document in documents)]
-                ends += [LENGTH] * (LENGTH + 1 - len(ends))  # one shape for all rows, so that they stack
-                rows.append({**row(documents), "cu_seqlens": torch.tensor(ends, dtype=torch.int32)})
-                documents, room = [], LENGTH
-    return rows
+def paragraphs(text):
+    return [{"input_ids": list(paragraph)} for paragraph in re.split(rb"\n\s*\n", text) if len(paragraph) > 1]
 
 
 def main():
@@ -93,10 +75,10 @@ def main():
         text = args.text.read_text(encoding="utf-8-sig") if args.text else "\n\n".join(topics.values())
     except (OSError, UnicodeError) as error:
         parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
-    rows = (packed_rows if args.packed else dense_rows)(text.encode())
+    rows = (paragraphs if args.packed else dense_rows)(text.encode())
     if not rows:
         parser.error(f"{args.text} is too short for one row of {LENGTH} tokens")
-    if args.dp < 1 or MICROBATCHES % args.dp:
+    if args.dp < 1 or (MICROBATCHES % args.dp and not args.packed):
         parser.error(f"--dp must divide the {MICROBATCHES} microbatches of a step")
     if args.steps < 1:
         parser.error("--steps must be 1 or more")
@@ -106,7 +88,7 @@ def main():
 
     L.seed_everything(0, verbose=False)
     layout = {axis: getattr(args, axis) for axis in ("tp", "pp", "cp", "dp", "vp")}
-    strategy = MegatronStrategy(**layout, microbatches=MICROBATCHES // args.dp)
+    strategy = MegatronStrategy(**layout, microbatches=1 if args.packed else MICROBATCHES // args.dp)
     processes = strategy.topology.world_size
     trainer = L.Trainer(
         strategy=strategy,
@@ -119,7 +101,10 @@ def main():
         callbacks=[ModelCheckpoint(), TQDMProgressBar()],
         enable_model_summary=False,
     )
-    loader = DataLoader(rows, batch_size=ROWS, shuffle=True)
+    if args.packed:
+        loader = PackedLoader(rows, max_tokens=PACKED_LENGTH, samples_per_step=PARAGRAPHS, too_long="split")
+    else:
+        loader = DataLoader(rows, batch_size=ROWS, shuffle=True)
     trainer.fit(GPT(), loader, ckpt_path=saved[-1] if args.resume else None)
 
 

@@ -24,6 +24,7 @@ __all__ = [  # noqa: F405
     "LayoutError",
     "MegatronParallel",
     "MegatronStrategy",
+    "PackedLoader",
     "Rank",
     "ResumeError",
     "RoundRobin",
@@ -34,6 +35,7 @@ __all__ = [  # noqa: F405
     "gather_sequence",
     "next_batch",
     "packed_seq_params",
+    "plan_step",
     "presets",
     "split_sequence",
 ]

@@ -8,6 +8,8 @@ from nemo_datastep.feed.checks import Checks
 from nemo_datastep.feed.round_robin import RoundRobin
 from nemo_datastep.feed.staged import DataStage, StagedLoader
 from nemo_datastep.live import current_rank
+from nemo_datastep.packing.loader import PackedLoader
+from nemo_datastep.packing.plan import plan_step
 from nemo_datastep.step import presets
 from nemo_datastep.step.data_step import DataStep, default_data_step, next_batch
 from nemo_datastep.step.field import Field

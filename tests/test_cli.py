@@ -126,3 +126,12 @@ def test_128k_tokens_on_1024_ranks_fit_one_screen(capsys, monkeypatch):
 def test_a_bad_value_and_a_refused_batch_fail_the_checks():
     batch = {"tokens": torch.tensor([[1, -3, 2]])}
     assert {fault["kind"] for fault in built(batch, Topology(cp=2))["batches"][0]["faults"]} == {"raises", "bad value"}
+
+
+def test_a_packed_steps_plan_is_drawn_for_the_terminal_and_the_page(tmp_path):
+    page = tmp_path / "plan.html"
+    run = python(COMMAND, "inspect", ROOT / "examples/train_gpt.py", "--html", page, "--", "--packed", "--dp", 2)
+    for drawn in (run.stdout, page.read_text()):
+        assert "plan: 2 DP rank(s) x" in drawn
+        assert "dp 1    0" in drawn
+        assert "█" in drawn

@@ -45,7 +45,7 @@ def run(make, dp, global_batch, until, state=None, skipped=()):
     """Each step's batches in the order of their turns, and the state of all ranks after the last."""
     of_ranks, states = [], []
     for rank in range(dp):
-        feed = make().new_feed(Shard(rank, dp))
+        feed = make().new_feed(Shard(rank, Topology(dp=dp)))
         if state is not None:
             feed.load_state_dict(json.loads(json.dumps(state, default=torch.Tensor.tolist)))
         reader = StepReader(feed, Ramp(lambda step: global_batch(step) // dp), skipped, False, False)

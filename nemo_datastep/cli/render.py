@@ -14,7 +14,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-_RANKS_SHOWN = 16
+_RANKS_SHOWN, _ROWS_SHOWN, _BAR_CELLS = 16, 16, 54
 _STYLES = {"#": "green", "-": "yellow", ".": "magenta", "+": "cyan"}
 _PAGE = """<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -55,6 +55,8 @@ def _parts(report: dict[str, Any]) -> Iterator[RenderableType]:
     yield _text(f"{sizes} ({ranks:,} rank{'s' * (ranks > 1)}), DP rank {report['dp_rank']}, {report['step']}")
     if len(report["batches"]) < report["asked_batches"]:
         yield _text(f"Asked for {report['asked_batches']} batches, and got only {len(report['batches'])}.", "yellow")
+    if report["plan"]:
+        yield from _plan(report["plan"])
     for number, batch in enumerate(report["batches"]):
         yield Text(f"\nBatch {number}", "bold")
         if batch["ranks"]:
@@ -70,6 +72,24 @@ def _parts(report: dict[str, Any]) -> Iterator[RenderableType]:
             yield _text(f"FAILED {fault['message']}", "red")
         if not batch["faults"]:
             yield Text("All checks passed.", "green")
+
+
+def _plan(plan: dict[str, Any]) -> Iterator[RenderableType]:
+    ranks, most = plan["ranks"], plan["max_tokens"]
+    yield Text(f"\nThe first step's plan: {len(ranks)} DP rank(s) x {len(ranks[0])} microbatch(es)", "bold")
+    yield Text(
+        f"{plan['real_token_share']:.1%} real tokens; the slowest rank takes {plan['imbalance']:.3f} of the mean."
+    )
+    for rank, rows in enumerate(ranks[:_RANKS_SHOWN]):
+        for number, row in enumerate(rows[:_ROWS_SHOWN]):
+            edges = [-(-end * _BAR_CELLS // most) for end in itertools.accumulate(row, initial=0)]
+            widths = [end - start for start, end in itertools.pairwise(edges) if end > start]
+            bars = [("█▒"[at % 2] * width, ("blue", "cyan")[at % 2]) for at, width in enumerate(widths)]
+            label, rest = f"{f'dp {rank}' * (not number):<6}{number:>3} ", "·" * (_BAR_CELLS - edges[-1])
+            yield Text.assemble(label, *bars, (rest, "dim"), f" {sum(row):>7,} in {len(row)}")
+    if len(ranks) > _RANKS_SHOWN or len(ranks[0]) > _ROWS_SHOWN:
+        yield Text(f"Only the first {_RANKS_SHOWN} ranks and {_ROWS_SHOWN} microbatches are drawn; --json has all.")
+    yield Text(f"A bar is a document, and a full line {most:,} tokens.", "dim")
 
 
 def _spans(numbers: list[int]) -> str:

@@ -11,10 +11,12 @@ from typing import Any
 
 from nemo_datastep.cli import tokens
 from nemo_datastep.errors import BatchError, CaptureError, LayoutError
+from nemo_datastep.packing.plan import plan_step
 from nemo_datastep.step import tree
 from nemo_datastep.step.data_step import DataStep, default_data_step
 from nemo_datastep.testing.faults import Audit, Fault
 from nemo_datastep.testing.watch_loaders import Found
+from nemo_datastep.topology import Topology
 
 
 def build(found: Found, sizes: dict[str, int], step_name: str | None, tokenizer: str | None) -> dict[str, Any]:
@@ -44,7 +46,18 @@ def build(found: Found, sizes: dict[str, int], step_name: str | None, tokenizer:
             }
         )
     layout = {axis: getattr(topology, axis) for axis in ("tp", "pp", "cp", "dp", "vp")}
-    return {"source": found.source, "layout": layout, "step": step_name or _name(step), "batches": batches}
+    head = {"source": found.source, "layout": layout, "step": step_name or _name(step)}
+    return head | {"plan": found.planned and _plan(*found.planned, topology), "batches": batches}
+
+
+def _plan(lengths: list[int], options: dict[str, Any], topology: Topology) -> dict[str, Any]:
+    try:
+        plan = plan_step(lengths, topology, **options)
+    except (BatchError, LayoutError) as error:
+        raise CaptureError(f"cannot be packed at this layout: {error}") from error
+    ranks = [[sorted((lengths[at] for at in row), reverse=True) for row in own] for own in plan.ranks]
+    figures = {"real_token_share": plan.real_token_share, "imbalance": plan.imbalance}
+    return {"max_tokens": options["max_tokens"], "ranks": ranks} | figures
 
 
 def _resolve(name: str) -> Any:

@@ -29,6 +29,21 @@ class InTurn:
         self.loaders = loaders
 
 
+class MakesSource:
+    """A loader that brings a source of its own, which plans whole steps."""
+
+    rows_per_step: int | None = None  # where the user has fixed them
+
+    def source(self, name: str, shard: Shard) -> Source:
+        raise NotImplementedError
+
+
+def leaves_of(loader: Loader) -> list[Loader]:
+    return (
+        [leaf for one in loader.loaders.values() for leaf in leaves_of(one)] if isinstance(loader, InTurn) else [loader]
+    )
+
+
 def check_loader(loader: Loader, owner: str) -> None:
     readable = isinstance(loader, Iterable) or hasattr(loader, "__getitem__") or callable(loader)
     if not readable or isinstance(loader, (Mapping, str)):
@@ -36,8 +51,7 @@ def check_loader(loader: Loader, owner: str) -> None:
 
 
 def cannot_restart(loader: Loader) -> bool:
-    members = loader.loaders.values() if isinstance(loader, InTurn) else ()
-    return isinstance(loader, Iterator) or any(map(cannot_restart, members))
+    return any(isinstance(leaf, Iterator) for leaf in leaves_of(loader))
 
 
 class Builder:
@@ -76,7 +90,9 @@ class Builder:
         if is_factory and (isinstance(built, InTurn) or _identity(built) in self._names):
             return self.build(built, name)
         source: Source
-        if is_plain(built) and not isinstance(built.dataset, IterableDataset):
+        if isinstance(built, MakesSource):
+            source = built.source(name, shard)
+        elif is_plain(built) and not isinstance(built.dataset, IterableDataset):
             source = Indexed(built, name, shard)
         else:
             source = Stream(built, name, shard, call if is_factory else None)

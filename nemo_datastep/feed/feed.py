@@ -10,8 +10,19 @@ from typing import NamedTuple
 from nemo_datastep.errors import DataExhausted, ResumeError
 from nemo_datastep.feed import migration
 from nemo_datastep.feed.building import Builder
+from nemo_datastep.feed.fetching import as_is
 from nemo_datastep.feed.loaders import Loader
-from nemo_datastep.feed.source import START_ANEW, Marks, Shard, Source, State, Turn, main_thread_only, own_position
+from nemo_datastep.feed.source import (
+    START_ANEW,
+    Marks,
+    PackedStep,
+    Shard,
+    Source,
+    State,
+    Turn,
+    main_thread_only,
+    own_position,
+)
 from nemo_datastep.step.description import size_of
 
 STATE_VERSION = 2
@@ -40,6 +51,9 @@ class Feed:
         self._is_open: bool = False
         self._turns: int = 0  # of the read that is under way
         self._batches: list[object] = []
+        self._rows: list[object] = []  # of a planned step, that `read_one` has yet to hand out
+        self._before_rows: State = {}
+        self.packed: PackedStep | None = None
         self.start_at(0, shard)
 
     @property
@@ -55,6 +69,7 @@ class Feed:
         self.step, self.in_step, self.has_ended, self.repeated_at = step, 0, False, -1
         self.consumed: Consumed = {}
         self._positions: State = {}
+        self._planned_for: str | None = None
 
     def stage_at(self, step: int) -> Stage:
         return next(stage for stage in reversed(self._stages) if stage.start_step <= step)
@@ -87,27 +102,48 @@ class Feed:
         self._drop_unfinished()
         self.has_ended = False
 
-    def read(self, microbatches: int, hold: Callable[[object], object], is_skipped: bool = False) -> list[object]:
-        """This rank's next batches, each passed through `hold`. With none, it raises what their lack means."""
-        source, size = self.source, self.shard.size
+    def read(self, microbatches: int, hold: Callable[[object], object], like: Turn) -> list[object]:
+        """This rank's next batches, each passed through `hold`. With none, it raises what their lack means.
+
+        A source that plans steps gives a whole one, which is then at `packed`.
+        """
+        source, size, self.packed = self.source, self.shard.size, None
         if not self._is_open:
             main_thread_only()
             source.open()
             self._is_open = True
         with suppress(StopIteration):
-            while self._turns < microbatches * size:  # after NeedsMainThread it goes on here
-                if found := self._take(source, Turn(self._turns % size, 1, is_skipped)):
-                    self._batches.append(hold(found[1]))
-                    if not self.has_epochs and not is_skipped:
-                        counts = zip(self.consumed.get(found[0], (0, 0)), size_of(found[1]), strict=True)
-                        self.consumed[found[0]] = [before + more for before, more in counts]
+            # After NeedsMainThread it goes on here.
+            while self._turns < (1 if source.plans_steps else microbatches * size):
+                if found := self._take(source, like._replace(owner=self._turns % size, step=self.step)):
+                    self._keep(*found, hold, is_counted=not self.has_epochs and not like.is_skipped)
                 self._turns += 1
         batches, self._batches, self._turns = self._batches, [], 0
         if not batches:
             self.has_ended = True
             raise self._lack()
-        self.in_step += microbatches
         return batches
+
+    def read_one(self, microbatches: int, accumulates: int) -> object:
+        """For a reader that knows no steps. A planned step is read whole, and handed out row by row."""
+        if not self.source.plans_steps:
+            (batch,) = self.read(1, as_is, Turn(0))
+            is_last = self.in_step + 1 >= microbatches
+        else:
+            if not self._rows:
+                before = self._places() | {"planned_for": repr((self.shard.topology, accumulates))}
+                if self.in_step and self._planned_for != before["planned_for"]:
+                    raise ResumeError(
+                        "The state was saved inside a packed step, whose rows depend on the layout. Resume at that "
+                        "layout, or from a state that was saved after a step's last row."
+                    )
+                self._rows = self.read(1, as_is, Turn(0, is_filled=True, accumulates=accumulates))[self.in_step :]
+                self._before_rows = before
+            batch, is_last = self._rows.pop(0), not self._rows
+        self.in_step += 1
+        if is_last:
+            self.finish_step()
+        return batch
 
     def marks(self, reads: int) -> Marks:
         return self._current[1].marks(reads) if self._current else {}
@@ -127,16 +163,9 @@ class Feed:
         )
 
     def state_dict(self) -> State:
-        positions = dict(self._positions)
-        if self._current is not None:
-            self._current[1].save(positions)
-        place = {"step": self.step, "in_step": self.in_step, "ended": self.has_ended}
-        past = {"stages": self._stages_before(self.step, self.in_step), "consumed": dict(self.consumed)}
-        return (
-            {"version": STATE_VERSION, "kind": self.kind, "seed": self.shard.seed, "positions": positions}
-            | place
-            | past
-        )
+        head = {"version": STATE_VERSION, "kind": self.kind, "seed": self.shard.seed, "ended": self.has_ended}
+        place = {"step": self.step, "in_step": self.in_step, "stages": self._stages_before(self.step, self.in_step)}
+        return head | place | (self._before_rows if self._rows else self._places())
 
     def load_state_dict(self, state: State) -> None:
         state = current(state)
@@ -155,14 +184,32 @@ class Feed:
             if is_own and any(f"{name}/".startswith(f"{one}/") for one in to_come):
                 positions[name] = entry | {"ranks": {str(self.shard.rank): own_position(entry, name, self.shard)}}
         self.start_at(state["step"], dataclasses.replace(self.shard, seed=state["seed"]))
-        self.in_step, self.has_ended = state["in_step"], state["ended"]
+        self.in_step, self.has_ended, self._planned_for = state["in_step"], state["ended"], state.get("planned_for")
         self._positions, self.consumed = positions, dict(state["consumed"])
 
     def close(self) -> None:
         """Release the current stage's workers and memory. Reading on builds it again."""
-        if self._current is not None:
-            self._current[1].save(self._positions)
+        if self._rows:  # back to the start of their step
+            self.load_state_dict(self.state_dict())
+        self._positions = self._places()["positions"]
         self._release()
+
+    def _places(self) -> State:
+        positions = dict(self._positions)
+        if self._current is not None:
+            self._current[1].save(positions)
+        return {"positions": positions, "consumed": dict(self.consumed), "planned_for": self._planned_for}
+
+    def _keep(self, name: str, found: object, hold: Callable[[object], object], is_counted: bool) -> None:
+        if isinstance(found, PackedStep):
+            self.packed, self._batches = found, list(found.batches)
+            pieces = [piece for row in found.pieces for piece in row]
+            more = sum(not piece.start for piece in pieces), sum(piece.stop - piece.start for piece in pieces)
+        else:
+            self._batches.append(hold(found))
+            more = size_of(found) if is_counted else (0, 0)
+        if is_counted:
+            self.consumed[name] = [sum(pair) for pair in zip(self.consumed.get(name, (0, 0)), more, strict=True)]
 
     def _take(self, source: Source, turn: Turn) -> tuple[str, object] | None:
         try:
@@ -188,7 +235,7 @@ class Feed:
         )
 
     def _drop_unfinished(self) -> None:
-        self._is_open, self._turns, self._batches = False, 0, []
+        self._is_open, self._turns, self._batches, self._rows = False, 0, [], []
 
     def _release(self) -> None:
         self._drop_unfinished()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -13,6 +13,7 @@ from nemo_datastep.feed.loaders import Loader, is_stateful, loader_like
 from nemo_datastep.feed.randomness import OwnRandomness, mix, seed_host
 from nemo_datastep.step import tree
 
+T = TypeVar("T")
 Request = tuple[int, Any]  # a seed, and what the user's sampler yielded
 
 
@@ -20,9 +21,9 @@ class Requests:
     """A sampler that yields what it is handed."""
 
     def __init__(self) -> None:
-        self.pending: Iterator[Request] = iter(())
+        self.pending: Iterator[object] = iter(())
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[object]:
         return self.pending
 
 
@@ -30,7 +31,7 @@ def fetcher(loader: DataLoader[object]) -> Loader:
     """A loader with the same settings, whose sampler is a `Requests`."""
     stateful = is_stateful(loader.dataset)
     batches = (_StatefulBatches if stateful else _Batches)(loader, loader.collate_fn)
-    settings = {"batch_size": None, "collate_fn": _as_is, "persistent_workers": loader.persistent_workers}
+    settings = {"batch_size": None, "collate_fn": as_is, "persistent_workers": loader.persistent_workers}
     return loader_like(loader, batches, stateful, None, sampler=Requests(), **settings)
 
 
@@ -39,7 +40,7 @@ def sample_checksum(loader: DataLoader[object], indices: Any, reads: int) -> int
     request = 0, indices if loader.batch_sampler is None else list(indices)[:1]
     settings = {
         "batch_size": None,
-        "collate_fn": _as_is,
+        "collate_fn": as_is,
         "num_workers": min(loader.num_workers, 1),
         "pin_memory": False,
     }
@@ -58,7 +59,7 @@ def _checksum(sample: object) -> int:
     return mix(others, *fingerprints(sample).values())
 
 
-def _as_is(batch: object) -> object:
+def as_is(batch: T) -> T:
     return batch
 
 

@@ -33,6 +33,8 @@ class Cursor:
 
 
 class Indexed:
+    plans_steps = False
+
     def __init__(self, loader: DataLoader[object], name: str, shard: Shard) -> None:
         self.name, self._given, self._shard, self._order = name, loader, shard, Order(loader, shard)
         self._has_state = is_stateful(loader.dataset)
@@ -117,11 +119,11 @@ class Indexed:
         self._note_dataset_state()
         positions[self.name] = source.entry_for(KIND, dict(vars(self._at)), self._shard, self.is_own)
 
-    def length(self) -> Length | None:
+    def length(self, step: int) -> Length | None:
         if (length := self._order.length(self._at.epoch)) is None:
             return None
         if not self.is_own:
-            return Length(*(len(range(start, length, self._shard.size)) for start in (self._at.passed, 0)))
+            return Length(len(range(self._at.passed, length, self._shard.size)), -(-length // self._shard.size))
         rank, size = self._lane
         whole = len(range(rank, length, size))
         return Length(max(whole - len(range(rank, self._at.passed, size)), 0), whole)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -31,7 +32,7 @@ class Resumable:
     def feed(self) -> Feed:
         if self._feed is None:
             rank = live.current_rank()
-            self._feed = self.new_feed(Shard(rank.dp, rank.topology.dp, run_seed()))
+            self._feed = self.new_feed(Shard(rank.dp, rank.topology, run_seed()))
         return self._feed
 
     def __iter__(self) -> Iterator[Any]:
@@ -40,11 +41,12 @@ class Resumable:
         feed = self.feed
         if feed.has_epochs and feed.has_ended:
             feed.begin_epoch(None)
-        is_one_ahead, trains_with_ddp = live.lightning().reading(unless_inside=Feed)
+        is_one_ahead, trains_with_ddp, accumulates = live.lightning().reading(unless_inside=Feed)
         world = World(live.current_rank()) if trains_with_ddp else None
         while True:
             self.trained = feed.state_dict().copy if is_one_ahead else None
-            batches = self._read(feed) if world is None else self._read_in_step(feed, world, is_one_ahead)
+            read = functools.partial(self._read, feed, accumulates)
+            batches = read() if world is None else _read_in_step(read, feed, world, is_one_ahead)
             if not batches:
                 if feed.has_epochs:
                     self.trained = None
@@ -52,6 +54,17 @@ class Resumable:
                     feed.close()
                 return
             yield from batches
+
+    def steps(self) -> Iterator[list[Any]]:
+        """The same batches, as a list for each optimizer step."""
+        batches = []
+        for batch in self:
+            batches.append(batch)
+            if not self.feed.in_step:
+                yield batches
+                batches = []
+        if batches:
+            yield batches
 
     def state_dict(self) -> State:
         """The position after the last batch that was trained on."""
@@ -66,36 +79,34 @@ class Resumable:
         """Release workers and memory. Reading on opens them again."""
         self.feed.close()
 
-    def _read(self, feed: Feed) -> list[object]:
+    def _read(self, feed: Feed, accumulates: int) -> list[object]:
         if not feed.has_epochs and not feed.is_in_stage:
             log.info("%s", feed.announcement(feed.consumed))
         try:
-            batches = feed.read(1, lambda batch: batch)
+            return [feed.read_one(self.microbatches or 1, accumulates)]
         except StopIteration:
             return []
-        if feed.in_step >= (self.microbatches or 1):
-            feed.finish_step()
-        return batches
 
-    def _read_in_step(self, feed: Feed, world: World, is_one_ahead: bool) -> list[object]:
-        """Under DDP, a rank that ended alone would leave the others waiting for its gradients."""
-        batches, error, step, is_new = [], None, feed.step, not feed.is_in_stage
-        try:
-            batches = self._read(feed)
-        except Exception as raised:
-            error = raised
-        some_have, some_lack = world.agree(error, bool(batches), not batches)
-        if some_have and some_lack:
-            message = (
-                f"{feed.describe(step)}: the data ends on some DP ranks and not on others, which stock DDP would wait "
-                "for. Stop sooner with max_steps, use repeat=True or a number of batches that the ranks divide, or "
-                "train with MegatronStrategy."
-            )
-            refusal = _Refusal(on_every_rank(DataExhausted(message)))
-            return [refusal if is_one_ahead else refusal.to()]
-        if is_new and batches:
-            compare_marks(feed.marks, feed.describe(step), world)
-        return batches
+
+def _read_in_step(read: Callable[[], list[object]], feed: Feed, world: World, is_one_ahead: bool) -> list[object]:
+    """Under DDP, a rank that ended alone would leave the others waiting for its gradients."""
+    batches, error, step, is_new = [], None, feed.step, not feed.is_in_stage
+    try:
+        batches = read()
+    except Exception as raised:
+        error = raised
+    some_have, some_lack = world.agree(error, bool(batches), not batches)
+    if some_have and some_lack:
+        message = (
+            f"{feed.describe(step)}: the data ends on some DP ranks and not on others, which stock DDP would wait "
+            "for. Stop sooner with max_steps, use repeat=True or a number of batches that the ranks divide, or "
+            "train with MegatronStrategy."
+        )
+        refusal = _Refusal(on_every_rank(DataExhausted(message)))
+        return [refusal if is_one_ahead else refusal.to()]
+    if is_new and batches:
+        compare_marks(feed.marks, feed.describe(step), world)
+    return batches
 
 
 class _Refusal:

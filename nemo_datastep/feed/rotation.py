@@ -18,6 +18,12 @@ class Rotation:
     def __init__(self, members: list[Source], name: str, shard: Shard) -> None:
         self.name, self._members, self._shard = name, members, shard
         self.is_own = self.is_sharded = any(member.is_sharded for member in members)
+        self.plans_steps = members[0].plans_steps
+        if any(member.plans_steps != self.plans_steps for member in members):
+            raise ValueError(
+                f"'{name}' mixes PackedLoaders, which take turns by whole steps, with other loaders. Pack all of its "
+                "datasets, or give the others a stage of their own."
+            )
         self._turn = 0
         self._left: list[int] = []
 
@@ -57,7 +63,7 @@ class Rotation:
             at, following = self._turn, (self._turn + 1) % len(self._members)
             try:
                 if at not in self._left:
-                    found = self._members[at].read(Turn(turn.owner, turn.stride * taking_part, turn.is_skipped))
+                    found = self._members[at].read(turn._replace(stride=turn.stride * taking_part))
                     self._turn = following
                     return found
             except StopIteration:
@@ -72,7 +78,7 @@ class Rotation:
         for member in self._members:
             member.save(positions)
 
-    def length(self) -> None:
+    def length(self, step: int) -> None:
         return None
 
     def marks(self, reads: int) -> Marks:

@@ -8,10 +8,12 @@ answers only this rank's turns, and its position is the rank's own.
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from nemo_datastep.errors import ResumeError
+from nemo_datastep.topology import Topology
 
 START_ANEW = "To begin the data anew, pass MegatronStrategy(resume_data=False)."
 
@@ -23,27 +25,63 @@ this_thread = threading.local()
 
 @dataclass(frozen=True)
 class Shard:
-    """Which of `size` DP ranks this is. `divides=False` leaves all sharding to the loaders."""
+    """Which of `size` DP ranks this is. `divides=False` leaves all sharding to the loaders.
+
+    keeps_order: packed samples are not shuffled, since their outputs are wanted in input order.
+    """
 
     rank: int = 0
-    size: int = 1
+    topology: Topology = Topology()  # noqa: RUF009
     seed: int = 0
     divides: bool = True
+    keeps_order: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.topology.dp
 
 
 class Turn(NamedTuple):
-    """`stride` is how many turns on the source expects its next. In a skipped one, the batch is not needed."""
+    """`stride` is how many turns on the source expects its next. In a skipped one, the batch is not needed.
+
+    The rest is for sources that plan steps: whether the reader needs a row in every slot, and how many it
+    accumulates.
+    """
 
     owner: int
     stride: int = 1
     is_skipped: bool = False
+    step: int = 0
+    is_filled: bool = False
+    accumulates: int = 1
+
+
+class Piece(NamedTuple):
+    """The tokens of a sample that are one document of a packed row."""
+
+    sample: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class PackedStep:
+    """This rank's rows of a planned step, what each holds, and figures of the whole plan."""
+
+    batches: list[object]
+    pieces: list[list[Piece]] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Length(NamedTuple):
-    """Batches on the rank that gets the most: those left in this epoch, and those of a whole one."""
+    """Batches on the rank that gets the most: those left in this epoch, and those of a whole one.
+
+    A source that plans steps counts those, and says how many a later epoch has, given it and its first step.
+    """
 
     left: int
     whole: int
+    steps_of: Callable[[int, int], int] | None = None
 
 
 class Source(Protocol):
@@ -55,6 +93,7 @@ class Source(Protocol):
     name: str
     is_sharded: bool
     is_own: bool
+    plans_steps: bool  # then a turn is a whole step, and its batch a `PackedStep`
 
     def load(self, positions: State, own: bool) -> None:
         """Go to the position stored under this name, or to the beginning. Nothing is read."""
@@ -70,7 +109,7 @@ class Source(Protocol):
 
     def save(self, positions: State) -> None: ...
 
-    def length(self) -> Length | None: ...
+    def length(self, step: int) -> Length | None: ...
 
     def marks(self, reads: int) -> Marks:
         """What all DP ranks must have alike. A sample has no checksum if it changes within `reads` reads."""

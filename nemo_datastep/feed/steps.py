@@ -18,7 +18,7 @@ from torch import Tensor
 from nemo_datastep.errors import BatchError, DataExhausted
 from nemo_datastep.feed.feed import Feed
 from nemo_datastep.feed.randomness import HostState, OwnRandomness
-from nemo_datastep.feed.source import NeedsMainThread, State, this_thread
+from nemo_datastep.feed.source import NeedsMainThread, PackedStep, State, Turn, this_thread
 from nemo_datastep.step import tree
 
 _STEPS_AHEAD = 2
@@ -42,6 +42,7 @@ class TrainStep:
     ran_dry: DataExhausted | None = None
     is_skipped: bool = False
     repeats: bool = False
+    packed: PackedStep | None = None
 
     @property
     def is_end(self) -> bool:
@@ -50,15 +51,16 @@ class TrainStep:
 
 @dataclass(frozen=True)
 class Ramp:
-    """The microbatches of each step on a DP rank: a number, or a function of the step."""
+    """A size of each step, such as its microbatches on a DP rank: a number, or a function of the step."""
 
     given: int | Callable[[int], int]
+    name: str = "microbatches"
 
     def at(self, step: int) -> int:
         count = self.given(step) if callable(self.given) else self.given
         if not isinstance(count, Integral) or isinstance(count, bool) or int(count) < 1:
             where = f" at step {step}" if callable(self.given) else ""
-            raise ValueError(f"microbatches must be a whole number of 1 or more, not {count!r}{where}.")
+            raise ValueError(f"{self.name} must be a whole number of 1 or more, not {count!r}{where}.")
         return int(count)
 
     def steps_for(self, microbatches: int, first_step: int) -> int:
@@ -134,7 +136,7 @@ class StepReader:
         is_skipped, batches = number in self._skipped, self._example
         try:
             try:
-                batches = batches or tuple(feed.read(self.ramp.at(number), detached, is_skipped))
+                batches = batches or tuple(feed.read(self.ramp.at(number), detached, Turn(0, 1, is_skipped)))
             except StopIteration:
                 pass
             except DataExhausted as lack:
@@ -150,7 +152,7 @@ class StepReader:
                 error.add_note("The loader ran in a background thread; MegatronStrategy(prefetch=False) has none.")
             return TrainStep(number, error=error)
         self._example = batches if self.reuses and not is_skipped else self._example
-        return TrainStep(number, batches, position, None, ran_dry, is_skipped, feed.repeated_at == number)
+        return TrainStep(number, batches, position, None, ran_dry, is_skipped, feed.repeated_at == number, feed.packed)
 
 
 def detached(batch: object) -> object:

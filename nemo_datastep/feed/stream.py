@@ -20,7 +20,7 @@ from nemo_datastep.feed.checks import fingerprints
 from nemo_datastep.feed.loaders import Loader, is_stateful
 from nemo_datastep.feed.randomness import HostState, OwnRandomness, mix
 from nemo_datastep.feed.source import Length, Marks, Shard, State, Turn
-from nemo_datastep.feed.world import heartbeat
+from nemo_datastep.feed.world import heartbeat, is_first_process
 from nemo_datastep.step import tree
 
 KIND = "stream"
@@ -46,6 +46,7 @@ class Stream:
     """`rebuild` makes a new loader once a generator is used up."""
 
     is_sharded = is_own = True
+    plans_steps = False
 
     def __init__(self, loader: Loader, name: str, shard: Shard, rebuild: Callable[[], Loader] | None = None) -> None:
         self.name, self._given, self._shard, self._rebuild = name, loader, shard, rebuild
@@ -99,8 +100,7 @@ class Stream:
             raise ResumeError(f"'{self.name}' is an iterator that has gone past batch {target}. Pass a new one.")
         self._iterator = self._iterate(at.epoch)
         at.read, self._in_place, self._was_opened, self._missed_epochs = start, True, True, False
-        is_first = not dist.is_initialized() or dist.get_rank() == 0
-        options = {"unit": "batch", "leave": False, "disable": start == target or not is_first}
+        options = {"unit": "batch", "leave": False, "disable": start == target or not is_first_process()}
         try:
             for _ in tqdm(range(start, target), f"Reading '{self.name}' up to its position", **options):
                 self._next()
@@ -131,7 +131,7 @@ class Stream:
         self._take_snapshot()
         positions[self.name] = source.entry_for(KIND, dict(vars(self._at)), self._shard, own=True)
 
-    def length(self) -> Length | None:
+    def length(self, step: int) -> Length | None:
         return None if (length := self._length()) is None else Length(max(length - self._at.read, 0), length)
 
     def marks(self, reads: int) -> Marks:

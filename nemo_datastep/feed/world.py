@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -111,6 +112,13 @@ def heartbeat() -> None:
     if (world := _patient.get()) and time.monotonic() - world._heartbeat_at > _SECONDS_BETWEEN_HEARTBEATS:
         world.largest(True)
         world._heartbeat_at = time.monotonic()
+
+
+def is_first_process() -> bool:
+    """For what is shown once. Before the ranks have joined, their launcher's variables tell."""
+    if dist.is_initialized():
+        return dist.get_rank() == 0
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
 
 
 def on_every_rank(error: E) -> E:

@@ -35,9 +35,10 @@ Private = Any
 # Stock Lightning
 
 
-def reading(unless_inside: type) -> tuple[bool, bool]:
-    """Whether this first read is Lightning's prefetch, after which it always holds one untrained batch, and
-    whether it feeds several data-parallel ranks that train. Lightning tells a loader neither.
+def reading(unless_inside: type) -> tuple[bool, bool, int]:
+    """Whether this first read is Lightning's prefetch, after which it always holds one untrained batch;
+    whether it feeds several data-parallel ranks that train; and how many batches they accumulate. Lightning tells a
+    loader none of this.
     """
     loops = [sys.modules[f"{package}.loops"] for package in PACKAGES if f"{package}.loops" in sys.modules]
     is_fetched = is_one_ahead = False
@@ -53,8 +54,10 @@ def reading(unless_inside: type) -> tuple[bool, bool]:
             )
             if issubclass(caller, loop._Loop):
                 trainer, size = frame.f_locals["self"].trainer, live.current_rank().topology
-                return is_one_ahead, is_fetched and trainer.training and 1 < size.dp == trainer.world_size
-    return is_one_ahead, False
+                if is_fetched and trainer.training:
+                    return is_one_ahead, 1 < size.dp == trainer.world_size, trainer.accumulate_grad_batches
+                return is_one_ahead, False, 1
+    return is_one_ahead, False, 1
 
 
 def device_of(dataloader_iter: Private) -> torch.device | None:

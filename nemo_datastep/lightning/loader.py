@@ -12,12 +12,12 @@ from typing import Any
 import lightning.pytorch as pl
 
 from nemo_datastep.errors import DataExhausted
-from nemo_datastep.feed.building import cannot_restart
+from nemo_datastep.feed.building import MakesSource, cannot_restart, leaves_of
 from nemo_datastep.feed.feed import Feed, Stage, total
 from nemo_datastep.feed.loaders import Loader
 from nemo_datastep.feed.source import Length, Shard, State
 from nemo_datastep.feed.staged import StagedLoader
-from nemo_datastep.feed.steps import StepReader, TrainStep
+from nemo_datastep.feed.steps import Ramp, StepReader, TrainStep
 from nemo_datastep.feed.world import World, on_every_rank
 from nemo_datastep.lightning import internals
 
@@ -62,6 +62,10 @@ class StepLoader:
         """After the due one, of those that may be read."""
         return math.inf
 
+    @property
+    def _ramp(self) -> Ramp:
+        return Ramp(1) if self._length is not None and self._length.steps_of else self.reader.ramp
+
     def __len__(self) -> int:
         if self._steps is None:
             raise TypeError("The loader's length is not known.")
@@ -85,13 +89,13 @@ class StepLoader:
                 self.reader.waiting.clear()
                 self.feed.step = self.number
                 self.feed.begin_epoch(epoch)
-            length = self.feed.source.length()
+            length = self.feed.source.length(self.number)
         except Exception as raised:
             error = raised
-        is_unknown, *most = self._world.agree(error, length is None, *(length or (0, 0)))
-        self._length = None if is_unknown else Length(*most)
+        is_unknown, *most = self._world.agree(error, length is None, *(length or (0, 0))[:2])
+        self._length = None if is_unknown or length is None else length._replace(left=most[0], whole=most[1])
         if self._length is not None:
-            self._steps = self.steps_in_epoch + self.reader.ramp.steps_for(self._length.left, self.number)
+            self._steps = self.steps_in_epoch + self._ramp.steps_for(self._length.left, self.number)
         if self._steps == 0:
             raise self._empty()
 
@@ -140,7 +144,13 @@ class StepLoader:
 
 
 def training_feed(loader: Loader, at: Progress, shard: Shard, microbatches: object) -> Feed:
-    state = at.feed
+    state, given = at.feed, [stage.loader for stage in loader.stages] if isinstance(loader, StagedLoader) else [loader]
+    leaves = [leaf for one in given for leaf in leaves_of(one)]
+    if microbatches != 1 and all(isinstance(one, MakesSource) and one.rows_per_step != microbatches for one in leaves):
+        raise ValueError(
+            f"The strategy has microbatches={microbatches}, but a PackedLoader plans each step's number itself. Leave "
+            "it out there, or fix the number with PackedLoader(microbatches=...)."
+        )
     if isinstance(loader, StagedLoader):
         if loader.microbatches not in (None, microbatches):
             raise ValueError(
@@ -212,7 +222,7 @@ class TrainLoader(StepLoader):
         # A reused example never ends, so there the length is the limit.
         if self._length is not None and isinstance(limit, float) and (limit < 1 or self.reader.reuses):
             # The steps that are behind may have had another size, before a resume.
-            behind = self.reader.ramp.steps_for(self._length.whole - self._length.left, first)
+            behind = self._ramp.steps_for(self._length.whole - self._length.left, first)
             self._limit = self.steps_in_epoch + max(self._steps_of(self._length.whole, first) - behind, 1)
 
     def begin_epoch(self) -> None:
@@ -263,8 +273,10 @@ class TrainLoader(StepLoader):
             return None
         most = trainer.max_steps if trainer.max_steps >= 0 else math.inf
         steps = self.number - self.steps_in_epoch + int(min(self._steps, self._limit))
-        for _ in range(self._epoch + 1, trainer.max_epochs or 0):
-            steps += self._steps_of(self._length.whole, steps) if steps < most else 0
+        for epoch in range(self._epoch + 1, trainer.max_epochs or 0):
+            if steps < most:
+                whole = self._length.steps_of(epoch, steps) if self._length.steps_of else self._length.whole
+                steps += self._steps_of(whole, steps)
         return int(min(steps, most))
 
     def close(self) -> None:
@@ -274,7 +286,7 @@ class TrainLoader(StepLoader):
 
     def _steps_of(self, microbatches: int, first_step: int) -> int:
         """Of a whole epoch, within its limit."""
-        steps, limit = self.reader.ramp.steps_for(microbatches, first_step), self._trainer.limit_train_batches
+        steps, limit = self._ramp.steps_for(microbatches, first_step), self._trainer.limit_train_batches
         return min(steps, limit) if isinstance(limit, int) else max(int(steps * limit), 1)
 
     def _tell_length(self) -> None:

@@ -22,6 +22,7 @@ from nemo_datastep.megatron.loss import token_loss
 from nemo_datastep.megatron.microbatches import Microbatch
 from nemo_datastep.megatron.run import seed_for_step
 from nemo_datastep.megatron.runner import Opened, Outcome, Runner
+from nemo_datastep.packing.outputs import by_document, by_sample
 from nemo_datastep.step.description import size_of
 
 _SPEEDS = "data_wait_seconds", "data_wait_share", "tokens_per_second"
@@ -43,12 +44,14 @@ class Steps:
     def train(self, loader: StepLoader, args: tuple[int, ...]) -> Tensor:
         trainer = self._module.trainer
         seed_for_step(self._world.rank, trainer.global_step)
-        outcome = self._run(loader, "training_step", args)
+        packed, outcome = loader.reader.peek(0).packed, self._run(loader, "training_step", args)
         began, self._step_began, self._is_finite = self._step_began, time.perf_counter(), outcome.is_finite
         seconds, waited, loader.reader.waited_seconds = self._step_began - began, loader.reader.waited_seconds, 0.0
         if not trainer.barebones:
-            speeds = torch.tensor([waited, min(waited / seconds, 1.0), outcome.count / seconds]).unbind()
-            internals.report(trainer, {"train_loss": outcome.loss} | dict(zip(_SPEEDS, speeds, strict=True)))
+            figures = dict(zip(_SPEEDS, (waited, min(waited / seconds, 1.0), outcome.count / seconds), strict=True))
+            figures |= packed.metrics if packed else {}
+            tensors = dict(zip(figures, torch.tensor(list(figures.values())).unbind(), strict=True))
+            internals.report(trainer, {"train_loss": outcome.loss} | tensors)
             trainer.progress_bar_metrics["train_loss"] = outcome.loss.item()
         return outcome.loss
 
@@ -71,11 +74,17 @@ class Steps:
         return outcome.loss
 
     def predict(self, loader: StepLoader, args: tuple[int, ...]) -> list[object]:
-        """On rank 0, the outputs of all DP ranks in the order of the loader's batches."""
+        """On rank 0, the outputs of all DP ranks in the order of the loader's batches, or of its packed samples."""
+        packed, speaks = loader.reader.peek(0).packed, self._world.rank.tp == self._world.rank.cp == 0
         with _no_grad():
             outputs: list[object] = move_data_to_device(self._run(loader, "predict_step", args).outputs, "cpu")
         self._check_peers_agree(outputs)
-        by_rank = self._world.gather_on_first(outputs if self._world.rank.tp == self._world.rank.cp == 0 else [])
+        if packed is not None:
+            with self._world.together():
+                rows = zip(outputs if speaks else [], packed.pieces, strict=False)
+                own = [pair for output, row in rows for pair in zip(row, by_document(output, row), strict=True)]
+            return by_sample([pair for pairs in self._world.gather_on_first(own) for pair in pairs])
+        by_rank = self._world.gather_on_first(outputs if speaks else [])
         return [own[i] for i in range(max(map(len, by_rank), default=0)) for own in by_rank if i < len(own)]
 
     def act_on_last_signals(self) -> None:

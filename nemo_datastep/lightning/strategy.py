@@ -8,6 +8,7 @@ import signal
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -118,6 +119,7 @@ class MegatronStrategy(DDPStrategy):
         super().setup_environment()
         self._world = self._active.enter_context(run.joined(self.topology, self.timeout))
         self._active.callback(state.retire_groups)
+        self._layout = self.topology
         if self.is_global_zero:
             self._introduce()
 
@@ -207,7 +209,9 @@ class MegatronStrategy(DDPStrategy):
         if self.accelerator is not None:
             self.accelerator.setup(trainer)
         self.model_to_device()
-        self._steps = Steps(module, Runner(self._chunks, options.data_step_of(module), self.checks, None, fitting))
+        runner = Runner(self._chunks, options.data_step_of(module), self.checks, None, fitting)
+        self._steps = Steps(module, runner)
+        self._layout = replace(runner.ranks[0].topology, mtp_stage=None)  # the model may need more padding
         if fitting:
             self._trained_model = module, model
             if trainer.checkpoint_callbacks:
@@ -220,7 +224,7 @@ class MegatronStrategy(DDPStrategy):
 
     def process_dataloader(self, dataloader: Loader) -> StepLoader:
         trainer, world = self._module.trainer, self._world
-        shard = Shard(world.rank.dp, self.topology.dp, run_seed(), bool(self._divides))
+        shard = Shard(world.rank.dp, self._layout, run_seed(), bool(self._divides), trainer.predicting)
         if not trainer.training:
             if isinstance(dataloader, StagedLoader):
                 raise options.refuse("a StagedLoader outside training", "its stages go by the optimizer step")

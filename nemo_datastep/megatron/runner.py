@@ -228,9 +228,9 @@ class Runner:
         _, count, norm, is_refused, flag = totals.tolist()
         if is_refused:
             self.world.agree(refusal)
-        scale = 1 / count if count > 0 else 0.0
+        scale = totals[1].reciprocal() if count > 0 else totals[1] * 0
         for replica in self.ddp if training else ():
-            replica.scale_gradients(scale)
+            replica.scale_gradients(scale.float())
         return Outcome((totals[0] * scale).float(), count, norm < float("inf"), outputs, bool(flag))
 
     def _norm(self, gradients: Iterable[Tensor | None]) -> Tensor:

@@ -18,10 +18,13 @@ import cloudpickle
 
 from nemo_datastep.errors import CaptureError
 from nemo_datastep.megatron import cpu
+from nemo_datastep.packing import source
+from nemo_datastep.packing.plan import StepPlan, plan_step
 from nemo_datastep.testing import watch_lightning
 from nemo_datastep.testing.captured import Request, kill_descendants
 from nemo_datastep.testing.watch_loaders import Found, LoaderWatch
 from nemo_datastep.testing.weightless import stand_in_for
+from nemo_datastep.topology import Topology
 
 
 def main() -> None:
@@ -31,6 +34,14 @@ def main() -> None:
     request: Request = pickle.loads(pickled)
     sys.path[:] = own_path
 
+    planned: list[tuple[list[int], dict[str, Any]]] = []
+
+    def note_plan(lengths: list[int], topology: Topology, **options: Any) -> StepPlan:
+        planned.append((lengths, options))
+        return plan_step(lengths, topology, **options)
+
+    vars(source)["plan_step"] = note_plan
+
     def finish(outcome: Found | str) -> NoReturn:
         # No exception is raised, since the script might catch it and train after all.
         patch.stopall()  # pickling a tensor calls torch.save, which may be among the mocks
@@ -39,6 +50,7 @@ def main() -> None:
                 raise CaptureError(outcome)
             if not outcome.batches:
                 raise CaptureError("has a training loader that gave no batch.")
+            outcome.planned = next(iter(planned), None)
             result = pkgutil.resolve_name(request.then)(outcome, **request.options) if request.then else outcome.batches
             pickled = cloudpickle.dumps((None, result))
         except CaptureError as error:

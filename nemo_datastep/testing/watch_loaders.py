@@ -33,8 +33,7 @@ _LOADERS = {
     "torch.utils.data": ["DataLoader"],
     "torchdata.stateful_dataloader": ["StatefulDataLoader"],
     "accelerate.data_loader": ["DataLoaderShard", "DataLoaderDispatcher"],
-    "nemo_datastep.feed.round_robin": ["RoundRobin"],
-    "nemo_datastep.feed.staged": ["StagedLoader"],
+    "nemo_datastep.feed.resumable": ["Resumable"],
 }
 
 
@@ -48,6 +47,9 @@ class Found:
     data_step: Any = None
     checks: Checks = field(default_factory=Checks)
     in_lightning: bool = False
+    planned: tuple[list[int], dict[str, Any]] | None = (
+        None  # the first packed step's lengths, and `plan_step`'s options
+    )
 
 
 Finish = Callable[[Found | str], NoReturn]

@@ -1,0 +1,1 @@
+"""Pack ragged samples into balanced steps."""

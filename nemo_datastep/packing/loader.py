@@ -1,0 +1,189 @@
+"""`PackedLoader`."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+from tqdm.auto import tqdm
+
+from nemo_datastep.errors import BatchError
+from nemo_datastep.feed.building import MakesSource
+from nemo_datastep.feed.feed import Feed, Stage
+from nemo_datastep.feed.fetching import as_is
+from nemo_datastep.feed.loaders import Loader, length_of
+from nemo_datastep.feed.randomness import OwnRandomness
+from nemo_datastep.feed.resumable import Resumable
+from nemo_datastep.feed.source import Shard
+from nemo_datastep.feed.steps import Ramp
+from nemo_datastep.feed.world import heartbeat, is_first_process
+from nemo_datastep.packing import plan, samples
+from nemo_datastep.packing.source import KIND, Packed
+
+log = logging.getLogger("nemo_datastep")
+
+_TOO_LONG = ("error", "split", "truncate")
+_MEASURED_AT_ONCE = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Settings(MakesSource):
+    dataset: Loader
+    lengths: np.ndarray
+    max_tokens: int
+    step_size: Ramp
+    counts_tokens: bool
+    truncates: bool
+    shuffle: bool
+    seed: int | None
+    microbatches: int | str
+    per_sample: frozenset[str]
+    cost: dict[str, Any]
+    workers: dict[str, Any]
+
+    def kept(self, indices: np.ndarray) -> np.ndarray:
+        return np.minimum(self.lengths[indices], self.max_tokens) if self.truncates else self.lengths[indices]
+
+    def source(self, name: str, shard: Shard) -> Packed:
+        return Packed(self, name, shard)
+
+
+class PackedLoader(MakesSource, Resumable):
+    """Packs a map-style dataset of ragged samples into rows, and plans each step for this run's layout.
+
+    A step's samples depend on the seed and the step alone. Give one of the two step sizes, as a number or as a
+    function of the step. Both count over all DP ranks.
+
+    max_tokens: the most in a row before the CP cut, padding included.
+    too_long: "error", "split" or "truncate", for samples of more than `max_tokens`.
+    lengths: each sample's number of tokens. Without them, the whole dataset is read and checked now.
+    seed: of the shuffle, in place of the run's.
+    per_sample: keys whose lists or tensors belong to the sample as a whole.
+    microbatches, hidden_size, overhead: as for `plan_step`.
+    The rest are `DataLoader`'s.
+    """
+
+    def __init__(
+        self,
+        dataset: Loader,
+        *,
+        max_tokens: int,
+        samples_per_step: int | Callable[[int], int] | None = None,
+        tokens_per_step: int | Callable[[int], int] | None = None,
+        shuffle: bool = True,
+        too_long: str = "error",
+        lengths: Sequence[int] | np.ndarray | None = None,
+        seed: int | None = None,
+        per_sample: Collection[str] = (),
+        microbatches: int | str = "auto",
+        hidden_size: int = plan.HIDDEN_SIZE,
+        overhead: float = plan.OVERHEAD,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        persistent_workers: bool = False,
+        prefetch_factor: int | None = None,
+    ) -> None:
+        if (size := tokens_per_step if samples_per_step is None else samples_per_step) is None or (
+            None not in (samples_per_step, tokens_per_step)
+        ):
+            raise ValueError("PackedLoader needs either samples_per_step or tokens_per_step.")
+        step_size = Ramp(size, "tokens_per_step" if samples_per_step is None else "samples_per_step")
+        step_size.at(0)
+        max_tokens = Ramp(max_tokens, "max_tokens").at(0)
+        plan.check_microbatches(microbatches)
+        if too_long not in _TOO_LONG:
+            raise ValueError(f"too_long must be one of {_TOO_LONG}, not {too_long!r}.")
+        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__") or length_of(dataset) is None:
+            raise TypeError(f"PackedLoader needs a dataset with len() and [index], not a {type(dataset).__name__}.")
+        if not len(dataset):
+            raise BatchError("PackedLoader's dataset is empty.")
+        keys = frozenset([per_sample] if isinstance(per_sample, str) else per_sample)
+        self.dataset = dataset
+        self.lengths = _measured(dataset, keys, num_workers) if lengths is None else _given(lengths, len(dataset))
+        _check_too_long(self.lengths, max_tokens, too_long)
+        self.rows_per_step = None if isinstance(microbatches, str) else int(microbatches)
+        self._settings = Settings(
+            dataset=dataset,
+            lengths=self.lengths,
+            max_tokens=max_tokens,
+            step_size=step_size,
+            counts_tokens=samples_per_step is None,
+            truncates=too_long == "truncate",
+            shuffle=shuffle,
+            seed=seed,
+            microbatches=microbatches,
+            per_sample=keys,
+            cost={"hidden_size": hidden_size, "overhead": overhead},
+            workers={
+                "num_workers": num_workers,
+                "pin_memory": pin_memory,
+                "persistent_workers": persistent_workers,
+                "prefetch_factor": prefetch_factor,
+            },
+        )
+
+    def source(self, name: str, shard: Shard) -> Packed:
+        return self._settings.source(name, shard)
+
+    def new_feed(self, shard: Shard) -> Feed:
+        # Under the strategy's name for it, so that the shuffle is the same there.
+        return Feed(KIND, [Stage("train", 0, self._settings)], shard)
+
+
+class _Lengths(Dataset[list[int]]):
+    def __init__(self, dataset: Loader, per_sample: Collection[str]) -> None:
+        self._dataset, self._per_sample = dataset, per_sample
+        self._first: samples.Sample | None = None
+
+    def __getitem__(self, start: int) -> list[int]:
+        indices = list(range(start, min(start + _MEASURED_AT_ONCE, len(self._dataset))))
+        with OwnRandomness(start, watched=False):
+            many = getattr(self._dataset, "__getitems__", None)
+            given = many(indices) if many else [self._dataset[index] for index in indices]
+            found = [samples.checked(*pair, self._per_sample) for pair in zip(given, indices, strict=True)]
+            self._first = self._first or (samples.checked(self._dataset[0], 0, self._per_sample) if start else found[0])
+        for sample in found:
+            sample.check_keys(self._first)
+        return [len(sample) for sample in found]
+
+
+def _measured(dataset: Loader, per_sample: Collection[str], workers: int) -> np.ndarray:
+    lengths, reader = np.empty(len(dataset), dtype=np.int32), _Lengths(dataset, per_sample)
+    starts = range(0, len(lengths), _MEASURED_AT_ONCE)
+    with OwnRandomness(0, watched=False):
+        parts: Iterator[list[int]] = map(reader.__getitem__, starts)
+        if workers:
+            parts = iter(DataLoader(reader, None, sampler=starts, num_workers=workers, collate_fn=as_is))
+    with tqdm(desc="Finding lengths", total=len(lengths), leave=False, disable=not is_first_process()) as bar:
+        for start, part in zip(starts, parts, strict=True):
+            lengths[start : start + len(part)] = part
+            bar.update(len(part))
+            heartbeat()
+    return lengths
+
+
+def _given(lengths: Sequence[int] | np.ndarray, count: int) -> np.ndarray:
+    given = np.asarray(lengths)
+    if given.shape != (count,) or given.dtype.kind not in "iu":
+        raise BatchError(
+            f"lengths must be {count} whole numbers, one for each sample, not {given.dtype} {given.shape}."
+        )
+    if given[shortest := given.argmin()] < 1:
+        raise BatchError(f"Sample {shortest} has the length {given[shortest]}. Leave empty samples out.")
+    return given.astype(np.int32)
+
+
+def _check_too_long(lengths: np.ndarray, max_tokens: int, too_long: str) -> None:
+    if not len(over := np.flatnonzero(lengths > max_tokens)):
+        return
+    found = f"{len(over):,} of {len(lengths):,} samples have more than max_tokens={max_tokens}"
+    found += f" (the first is sample {over[0]}, with {lengths[over[0]]}; the longest has {lengths.max()})"
+    if too_long == "error":
+        raise BatchError(f'{found}. Raise max_tokens, or pass too_long="split" or too_long="truncate".')
+    if too_long == "truncate" and is_first_process():
+        cut = int((lengths[over] - max_tokens).sum(dtype=np.int64))
+        log.warning("%s. Truncating them cuts %s tokens from each epoch.", found, f"{cut:,}")
