@@ -75,6 +75,10 @@ def _megatron() -> ModuleType | None:
     return sys.modules.get(_STATE_MODULE) or importlib.import_module(_STATE_MODULE)
 
 
+def runs_megatron() -> bool:
+    return bool((state := _megatron()) and state.active_rank())
+
+
 def current_rank() -> Rank:
     """The chunk being run, else this process's place in megatron-core's groups, else a DP rank of the whole world."""
     if (scope := _scope.get()) is not None:

@@ -57,6 +57,8 @@ def test_labels_are_made_in_the_reading_of_the_names_and_shifted_ones_are_kept()
     assert (megatron["labels"], megatron["cu_seqlens"]) == ([[2, 3, -100, 5, 6]], [[0, 3, 5]])
     assert only_row([{"input_ids": [1, 2, 3], "loss_mask": [1, 0, 1]}])["labels"] == [[-100, -100, 3]]
     assert only_row([{"input_ids": [1, 2], "labels": [2, 3]}])["labels"] == [[2, 3]]
+    assert only_row([{"input_ids": [5, 5, 3], "labels": [5, 3, 9]}])["labels"] == [[5, 3, 9]]
+    assert only_row([{"input_ids": [1], "tokens": ["a"], "at": 1700000001.5}])["at"] == [1700000001.5]
     assert only_row([{"input_ids": [1, 2], "labels": 7, "v": [1]}], per_sample=["v"])["v"] == [[1]]
 
 
@@ -153,8 +155,11 @@ def test_a_state_from_between_steps_resumes_at_any_layout_and_one_from_inside_a_
     assert [sorted(a + b) for a, b in zip(*on_each(2, lambda: rest(between)), strict=True)] == ids_by_step(make())[1:]
     with pytest.raises(ResumeError, match="inside a packed step"):
         on_each(2, lambda: rest(inside))
-    with pytest.raises(ResumeError, match="other samples than it did before"):
-        rest(between, packed((7,) * 8))
+    with pytest.raises(ResumeError, match="inside a packed step"):
+        rest(inside, packed((7,) * 9, max_tokens=14))
+    for changed in (packed((7,) * 8), packed((7,) * 9, seed=2)):
+        with pytest.raises(ResumeError, match="other samples than it did before"):
+            rest(between, changed)
 
 
 GOOD = {"input_ids": [1, 2]}
@@ -174,6 +179,10 @@ GOOD = {"input_ids": [1, 2]}
         ([GOOD | {"attention_mask": [1, 0]}], {}, "Sample 0 is padded"),
         ([GOOD | {"cu_seqlens": [0, 2]}], {}, "packed already"),
         ([GOOD | {"loss_mask": [1, 0.5]}], {}, "no 'labels' for it to weigh"),
+        ([GOOD | {"loss_mask": []}], {}, "2 'input_ids' and 0 'loss_mask'"),
+        ([GOOD | {"labels": [None, 2]}], {}, "'labels' of sample 0 is no list of numbers"),
+        ([GOOD | {"tokens": 2}], {}, "both 'input_ids' and 'tokens'"),
+        ([GOOD | {"v": [[1], [2]]}, GOOD | {"v": [1, 2]}], {}, "Sample 1 has the keys"),
         ([GOOD], {"lengths": [2, 2]}, "1 whole numbers, one for each sample"),
         ([GOOD], {"lengths": [0]}, "Sample 0 has the length 0"),
         ([GOOD], {"tokens_per_step": 4, "samples_per_step": 2}, "either samples_per_step or tokens_per_step"),

@@ -125,6 +125,37 @@ def test_stock_lightning_gets_a_steps_samples_in_one_update():
         assert steps == [list(range(7)), list(range(7, 14)), [14, 15]]
 
 
+class Validating(Stock):
+    def __init__(self, estimates):
+        super().__init__()
+        self.estimates, self.validated = estimates, []
+
+    def validation_step(self, batch):
+        if not self.trainer.sanity_checking:
+            self.validated += batch["id"].tolist()
+
+    def configure_optimizers(self):
+        assert not self.estimates or self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
+def stock_epochs():
+    def run(path=None, estimates=False, **limits):
+        stock, data = L.Trainer(**QUIET, **limits), packed(max_tokens=200, microbatches=1, shuffle=True)
+        stock.fit(module := Validating(estimates), data, packed(), ckpt_path=path)
+        stock.save_checkpoint(f"{stock.global_step}.ckpt")
+        return module
+
+    whole, _ = run(max_epochs=2), run(max_epochs=1)
+    assert sorted(whole.validated) == sorted([*range(16)] * 2)
+    return list(whole.steps.values())[3:], [list(run("3.ckpt", e, max_epochs=2).steps.values()) for e in (False, True)]
+
+
+def test_stock_lightning_validates_on_everything_and_resumes_at_an_epochs_end():
+    expected, resumed = alone(stock_epochs)
+    assert resumed == [expected] * 2
+
+
 def plain_loop(dp):
     with parallel_run(cuda=False):
         model = MegatronParallel(tiny_gpt(num_layers=1))

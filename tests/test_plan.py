@@ -97,7 +97,7 @@ def test_the_predicted_time_is_a_chain_of_the_schedule_and_exact_for_equal_sizes
         ([], {}, BatchError, "one or more lengths"),
         ([3, 0], {}, BatchError, "from 1"),
         ([3, 9], {}, BatchError, "Sample 1 has 9 tokens, 12 with this layout's padding"),
-        ([8] * 5, {"microbatches": 2}, BatchError, "need 6 microbatches"),
+        ([8] * 5, {"microbatches": 2}, BatchError, "6 would do"),
         ([8], {"microbatches": 3}, LayoutError, "a multiple of pp"),
         ([8], {"microbatches": "many"}, ValueError, '"auto", "fewest"'),
     ],

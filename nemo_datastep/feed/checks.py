@@ -102,8 +102,8 @@ class Checks:
             if any(prints) and not may_be_equal and seen.setdefault(repr(prints), rank.dp) != rank.dp:
                 return (
                     f"DP ranks {seen[repr(prints)]} and {rank.dp} hold the same {list(prints[0])}. Only a plain "
-                    "map-style DataLoader is divided among the DP ranks; shard any other by current_rank().dp. For "
-                    "constant synthetic data: checks=Checks(dp_differs=False)."
+                    "map-style DataLoader or a PackedLoader is divided among the DP ranks; shard any other by "
+                    "current_rank().dp. For constant synthetic data: checks=Checks(dp_differs=False)."
                 )
         return None
 

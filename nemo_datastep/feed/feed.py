@@ -69,7 +69,7 @@ class Feed:
         self.step, self.in_step, self.has_ended, self.repeated_at = step, 0, False, -1
         self.consumed: Consumed = {}
         self._positions: State = {}
-        self._planned_for: str | None = None
+        self._planned_for: int | None = None
 
     def stage_at(self, step: int) -> Stage:
         return next(stage for stage in reversed(self._stages) if stage.start_step <= step)
@@ -100,7 +100,7 @@ class Feed:
     def begin_epoch(self, epoch: int | None) -> None:
         self.source.restart(epoch, own=False)
         self._drop_unfinished()
-        self.has_ended = False
+        self.has_ended, self.in_step = False, 0
 
     def read(self, microbatches: int, hold: Callable[[object], object], like: Turn) -> list[object]:
         """This rank's next batches, each passed through `hold`. With none, it raises what their lack means.
@@ -131,14 +131,14 @@ class Feed:
             is_last = self.in_step + 1 >= microbatches
         else:
             if not self._rows:
-                before = self._places() | {"planned_for": repr((self.shard.topology, accumulates))}
-                if self.in_step and self._planned_for != before["planned_for"]:
+                before, rows = self._places(), self.read(1, as_is, Turn(0, is_filled=True, accumulates=accumulates))
+                assert self.packed is not None
+                if self.in_step and self._planned_for != self.packed.mark:
                     raise ResumeError(
-                        "The state was saved inside a packed step, whose rows depend on the layout. Resume at that "
-                        "layout, or from a state that was saved after a step's last row."
+                        "The state was saved inside a packed step, which has other rows now. Resume with the same "
+                        "layout and settings, or from a state that was saved after a step's last row."
                     )
-                self._rows = self.read(1, as_is, Turn(0, is_filled=True, accumulates=accumulates))[self.in_step :]
-                self._before_rows = before
+                self._rows, self._before_rows = rows[self.in_step :], before | {"planned_for": self.packed.mark}
             batch, is_last = self._rows.pop(0), not self._rows
         self.in_step += 1
         if is_last:

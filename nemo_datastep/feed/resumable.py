@@ -24,6 +24,7 @@ class Resumable:
     microbatches: int | None = None
     trained: Callable[[], State] | None = None  # set by whoever reads ahead of the training
     _feed: Feed | None = None
+    _dropped_state: State | None = None
 
     def new_feed(self, shard: Shard) -> Feed:
         raise NotImplementedError
@@ -36,17 +37,23 @@ class Resumable:
         return self._feed
 
     def __iter__(self) -> Iterator[Any]:
-        if self.trained is not None:
+        host = live.lightning().reading(self, unless_inside=Feed)
+        if host.dropped_state is not None and host.dropped_state is not self._dropped_state:
+            self.load_state_dict(state := host.dropped_state)
+            self._dropped_state = state
+        elif self.trained is not None:
             self.load_state_dict(self.trained())
         feed = self.feed
-        if feed.has_epochs and feed.has_ended:
+        if feed.has_epochs and host.evaluates:
+            feed.step = 0
+            feed.begin_epoch(0)
+        elif feed.has_epochs and feed.has_ended:
             feed.begin_epoch(None)
-        is_one_ahead, trains_with_ddp, accumulates = live.lightning().reading(unless_inside=Feed)
-        world = World(live.current_rank()) if trains_with_ddp else None
+        world = World(live.current_rank()) if host.is_in_step else None
+        read = functools.partial(self._read, feed, host.accumulates)
         while True:
-            self.trained = feed.state_dict().copy if is_one_ahead else None
-            read = functools.partial(self._read, feed, accumulates)
-            batches = read() if world is None else _read_in_step(read, feed, world, is_one_ahead)
+            self.trained = feed.state_dict().copy if host.is_one_ahead and not host.evaluates else None
+            batches = read() if world is None else _read_in_step(read, feed, world, host.is_one_ahead)
             if not batches:
                 if feed.has_epochs:
                     self.trained = None

@@ -66,11 +66,12 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedStep:
-    """This rank's rows of a planned step, what each holds, and figures of the whole plan."""
+    """This rank's rows of a planned step, what each holds, and figures and a checksum of the whole plan."""
 
     batches: list[object]
     pieces: list[list[Piece]] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
+    mark: int = 0
 
 
 class Length(NamedTuple):

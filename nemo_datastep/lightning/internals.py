@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from traceback import walk_stack
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -35,11 +35,23 @@ Private = Any
 # Stock Lightning
 
 
-def reading(unless_inside: type) -> tuple[bool, bool, int]:
-    """Whether this first read is Lightning's prefetch, after which it always holds one untrained batch;
-    whether it feeds several data-parallel ranks that train; and how many batches they accumulate. Lightning tells a
-    loader none of this.
+class Reading(NamedTuple):
+    """How stock Lightning is reading a loader.
+
+    is_one_ahead: it prefetches, and so always holds one batch that has not been trained on.
+    is_in_step: it feeds several ranks that train, and all fetch together.
+    dropped_state: Lightning does not load it at an epoch's end, or into a loader that was built early.
     """
+
+    is_one_ahead: bool = False
+    evaluates: bool = False
+    is_in_step: bool = False
+    accumulates: int = 1
+    dropped_state: dict[str, Any] | None = None
+
+
+def reading(loader: object, unless_inside: type) -> Reading:
+    """Call from the loader's first read. Lightning tells it none of this, so it is taken from the callers."""
     loops = [sys.modules[f"{package}.loops"] for package in PACKAGES if f"{package}.loops" in sys.modules]
     is_fetched = is_one_ahead = False
     for frame, _ in walk_stack(sys._getframe(2)) if loops and get_worker_info() is None else ():
@@ -52,12 +64,23 @@ def reading(unless_inside: type) -> tuple[bool, bool, int]:
             is_one_ahead |= (
                 issubclass(caller, loop.fetchers._PrefetchDataFetcher) and frame.f_code.co_name == "__iter__"
             )
-            if issubclass(caller, loop._Loop):
-                trainer, size = frame.f_locals["self"].trainer, live.current_rank().topology
-                if is_fetched and trainer.training:
-                    return is_one_ahead, 1 < size.dp == trainer.world_size, trainer.accumulate_grad_batches
-                return is_one_ahead, False, 1
-    return is_one_ahead, False, 1
+            if is_fetched and issubclass(caller, loop._Loop):
+                if not (trainer := frame.f_locals["self"].trainer).training:
+                    return Reading(is_one_ahead, evaluates=True)
+                is_in_step = trainer.world_size > 1 and not live.runs_megatron()
+                return Reading(
+                    is_one_ahead, False, is_in_step, trainer.accumulate_grad_batches, _state(trainer, loader)
+                )
+    return Reading(is_one_ahead)
+
+
+def _state(trainer: Trainer, loader: object) -> dict[str, Any] | None:
+    if trainer.reload_dataloaders_every_n_epochs:  # then each epoch is meant to get a new one
+        return None
+    saved = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+    states = trainer.fit_loop._combined_loader_states_to_load or saved.get("combined_loader", [])
+    stateful = [one for one in trainer.fit_loop._combined_loader.flattened if hasattr(one, "load_state_dict")]
+    return next((state for one, state in zip(stateful, states, strict=False) if one is loader), None)
 
 
 def device_of(dataloader_iter: Private) -> torch.device | None:

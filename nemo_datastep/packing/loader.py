@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -93,8 +94,8 @@ class PackedLoader(MakesSource, Resumable):
             raise ValueError("PackedLoader needs either samples_per_step or tokens_per_step.")
         step_size = Ramp(size, "tokens_per_step" if samples_per_step is None else "samples_per_step")
         step_size.at(0)
-        max_tokens = Ramp(max_tokens, "max_tokens").at(0)
-        plan.check_microbatches(microbatches)
+        max_tokens = Ramp(operator.index(max_tokens), "max_tokens").at(0)
+        plan.check_options(microbatches, hidden_size, overhead)
         if too_long not in _TOO_LONG:
             raise ValueError(f"too_long must be one of {_TOO_LONG}, not {too_long!r}.")
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__") or length_of(dataset) is None:

@@ -55,7 +55,7 @@ def plan_step(
     hidden_size, overhead: a sample of n tokens costs n + n² / (12 * hidden_size), and a microbatch `overhead` more.
     """
     given, padded, room = _checked(lengths, topology, max_tokens)
-    check_microbatches(microbatches)
+    check_options(microbatches, hidden_size, overhead)
     planner = _Planner(padded, topology, room, 1 / (12 * hidden_size), overhead)
     if isinstance(microbatches, str):
         rows = planner.fastest() if microbatches == "auto" and topology.pp > 1 else planner.fewest()
@@ -74,7 +74,9 @@ def plan_step(
     return StepPlan(ranks, int(given.sum()) / slots, float(times.max() / times.mean()))
 
 
-def check_microbatches(microbatches: object) -> None:
+def check_options(microbatches: object, hidden_size: int, overhead: float) -> None:
+    if not hidden_size > 0 <= overhead:
+        raise ValueError(f"hidden_size must be above 0 and overhead not below, not {hidden_size} and {overhead}.")
     is_number = isinstance(microbatches, Integral) and not isinstance(microbatches, bool) and int(microbatches) > 0
     if not is_number and microbatches not in ("auto", "fewest"):
         raise ValueError(f'microbatches must be "auto", "fewest" or a whole number from 1, not {microbatches!r}.')
@@ -120,8 +122,9 @@ class _Planner:
         full = placing.first_fit(self._pool(), self._room)
         if len(full) > count * self._size.dp:
             raise BatchError(
-                f"The step's {len(self._lengths)} samples need {self._count_for(len(full))} microbatches of "
-                f'{self._room} tokens on each DP rank, not {count}. Use microbatches="auto", or more tokens a row.'
+                f"No way was found to fit the step's {len(self._lengths)} samples into {count} microbatch(es) of "
+                f"{self._room} tokens on each DP rank; {self._count_for(len(full))} would do. Use "
+                'microbatches="auto", or more tokens a row.'
             )
         return self._spread(full, count)
 

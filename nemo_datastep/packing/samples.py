@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import array
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Number
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -35,17 +38,20 @@ class Sample:
         return Sample(self.index, self.ids, {k: v[start:stop] for k, v in self.per_token.items()}, self.per_sample)
 
     def check_keys(self, other: Sample) -> None:
-        own, others = ([(sorted(one.per_token), sorted(one.per_sample))] for one in (self, other))
-        if own != others:
+        if self._keys() != other._keys():
             raise BatchError(
-                f"Sample {self.index} has the keys {own[0]} (for each token, for the whole), and sample {other.index} "
-                f"has {others[0]}. Give all the same keys."
+                f"Sample {self.index} has the keys {self._keys()}, and sample {other.index} has {other._keys()}, with "
+                "the shape of each token's value. Give all the same."
             )
+
+    def _keys(self) -> dict[str, object]:
+        shapes = {key: list(values.shape[1:]) for key, values in self.per_token.items()}
+        return shapes | dict.fromkeys(self.per_sample, "for the whole sample")
 
 
 def checked(given: object, index: int, per_sample: Collection[str]) -> Sample:
     """A list, array or tensor of numbers has one for each token, unless its key is in `per_sample`."""
-    ids = next((name for name in names.GPT_INPUTS if isinstance(given, Mapping) and name in given), None)
+    ids = next((name for name in reversed(names.GPT_INPUTS) if isinstance(given, Mapping) and name in given), None)
     if ids is None or not isinstance(given, Mapping):
         found = f"the keys {list(given)}" if isinstance(given, Mapping) else f"the type {type(given).__name__}"
         raise BatchError(f"Sample {index} has {found}. A sample is a dict with one of {list(names.GPT_INPUTS)}.")
@@ -53,7 +59,9 @@ def checked(given: object, index: int, per_sample: Collection[str]) -> Sample:
     for key, value in given.items():
         if key in names.BOUNDARIES:
             raise BatchError(f"Sample {index} has '{key}', so it is packed already. Give each document as a sample.")
-        numbers = None if key in per_sample or key in names.MEDIA else _as_numbers(value, f"'{key}' of sample {index}")
+        numbers = None if key in per_sample or key in names.MEDIA else _as_numbers(value, key, index)
+        if key in names.GPT_INPUTS and key != ids and (numbers is not None or isinstance(value, Number)):
+            raise BatchError(f"Sample {index} has both '{ids}' and '{key}', which are names for token ids. Drop one.")
         if numbers is not None:
             per_token[key] = numbers
         elif value is not None or key not in names.CONVENTIONS:
@@ -78,21 +86,29 @@ def checked(given: object, index: int, per_sample: Collection[str]) -> Sample:
     return Sample(index, ids, per_token, whole)
 
 
-def _as_numbers(value: object, what: str) -> Tensor | None:
+def _as_numbers(value: object, key: str, index: int) -> Tensor | None:
     if isinstance(value, Tensor):
         return value if value.ndim else None
     first = value
-    while isinstance(first, (list, tuple, range, np.ndarray)) and getattr(first, "ndim", 1) > 0 and len(first):
-        first = first[0]
-    if first is value or not isinstance(first, (Number, np.bool_, Tensor)):
+    while _is_list(first) and len(first):
+        first = next((item for item in first if item is not None), None)
+    is_for_tokens = key in (*names.TARGETS, *names.POSITIONS, *names.MASKS)
+    if not _is_list(value) or not (is_for_tokens or isinstance(first, (Number, np.bool_, Tensor))):
         return None
     try:
         numbers = np.array(value)
         wide = numbers.dtype.kind == "u" and numbers.itemsize > 1  # torch can do little with these
         tensor = torch.from_numpy(numbers.astype(np.int64) if wide else numbers)
     except (TypeError, ValueError) as error:
-        raise BatchError(f"{what} is no list of numbers of one shape.") from error
+        raise BatchError(
+            f"'{key}' of sample {index} is no list of numbers of one shape. If it is meant for the whole sample: "
+            f"PackedLoader(per_sample=['{key}'])."
+        ) from error
     return tensor.float() if tensor.dtype is torch.float64 and not isinstance(value, np.ndarray) else tensor
+
+
+def _is_list(value: object) -> TypeGuard[Sequence[object]]:
+    return isinstance(value, (list, tuple, range, array.array)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def _next_tokens(per_token: dict[str, Tensor], ids: str, index: int) -> Tensor:
@@ -121,23 +137,31 @@ def joined(documents: Sequence[Sample]) -> Row:
         return row | {"cu_seqlens": bounds.int()[None], "max_seqlen": torch.tensor([longest], dtype=torch.int32)}
     if (labels := per_token.get("labels")) is not None and names.WEIGHTS not in per_token:
         # A model that shifts the whole row would make a document's first token the target of the one before.
-        labels[starts[labels[starts] == per_token[first.ids][starts]]] = IGNORE_INDEX
+        labels[starts[torch.tensor([_starts_with_its_token(one) for one in documents])]] = IGNORE_INDEX
     return row | {"cu_seq_lens_q": bounds.int(), "cu_seq_lens_k": bounds.int()} | dict.fromkeys(_MAXIMA, longest)
+
+
+def _starts_with_its_token(document: Sample) -> bool:
+    """And is not shifted, with a first token that happens to come twice."""
+    labels, tokens = document.per_token["labels"], document.per_token[document.ids]
+    if labels.ndim > 1 or labels[0] != tokens[0]:
+        return False
+    is_ignored = labels == IGNORE_INDEX
+    return bool(((labels == tokens) | is_ignored).all() or not ((labels[:-1] == tokens[1:]) | is_ignored[:-1]).all())
 
 
 def filler_like(sample: Sample) -> Row:
     """A row with the same keys, no sample and no target."""
     per_token = {key: v.new_zeros(_FILLER_TOKENS, *v.shape[1:]) for key, v in sample.per_token.items()}
-    if "labels" in per_token:
-        per_token["labels"].fill_(IGNORE_INDEX)
+    for name in per_token.keys() & names.LABELS:
+        per_token[name].fill_(IGNORE_INDEX)
     per_token.pop("position_ids", None)
     nothing = {key: _stacked([value])[:0] for key, value in sample.per_sample.items()}
     return joined([Sample(sample.index, sample.ids, per_token, {})]) | nothing
 
 
 def _stacked(values: list[object]) -> Tensor | list[object]:
-    are_numbers = all(isinstance(v, (Number, np.bool_)) or getattr(v, "ndim", None) == 0 for v in values)
-    are_text = any(isinstance(value, (str, bytes)) for value in values)
-    return (
-        torch.tensor([getattr(v, "item", lambda v=v: v)() for v in values]) if are_numbers and not are_text else values
-    )
+    if all(isinstance(value, (Number, np.bool_)) or getattr(value, "ndim", None) == 0 for value in values):
+        with suppress(TypeError):  # numbers that no tensor holds
+            return torch.from_numpy(np.array(values))
+    return values

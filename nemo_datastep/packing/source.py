@@ -36,7 +36,7 @@ class Cursor:
     epoch: int = 0
     passed: int = 0  # samples of the epoch's order
     steps: int = 0
-    mark: int | None = None  # of the lengths, and of whether they are shuffled
+    mark: int | None = None  # of the lengths, and of the seed that shuffles them
 
 
 class Packed:
@@ -52,7 +52,7 @@ class Packed:
                 f"{settings.max_tokens}. Use max_tokens={fitting}."
             )
         self._order = _Order(settings, shard)
-        self._mark = zlib.crc32(settings.lengths.data, self._order.is_shuffled)
+        self._mark = mix(zlib.crc32(settings.lengths.data), self._order.is_shuffled and self._order.seed)
         self._at = Cursor(mark=self._mark)
         self._loader: Loader = None
         self._coming: tuple[Iterator[_Planned], Iterator[object]] | None = None
@@ -87,7 +87,7 @@ class Packed:
             batches = list(itertools.islice(rows, len(planned.requests)))
             if len(batches) < len(planned.requests):
                 raise RuntimeError(f"'{self.name}' raised StopIteration while reading step {turn.step}.")
-            step, end = PackedStep(batches, planned.rows, planned.metrics), planned.end
+            step, end = PackedStep(batches, planned.rows, planned.metrics, planned.mark), planned.end
             self._coming, self._expected = (plans, rows), turn._replace(step=turn.step + turn.stride)
         at.passed, at.steps = end, at.steps + 1
         return self.name, step
@@ -165,6 +165,7 @@ class _Planned:
     rows: list[list[Piece]]
     requests: list[_Request]
     metrics: dict[str, float]
+    mark: int
 
 
 def _plans(order: _Order, settings: Settings, shard: Shard, epoch: int, start: int, turn: Turn) -> Iterator[_Planned]:
@@ -186,7 +187,8 @@ def _plans(order: _Order, settings: Settings, shard: Shard, epoch: int, start: i
         plan = plan_step(lengths, shard.topology, max_tokens=most, microbatches=count, **settings.cost)
         rows = [[pieces[at] for at in row] for row in plan.ranks[shard.rank] if row or turn.is_filled]
         metrics = {"real_token_share": plan.real_token_share, "predicted_imbalance": plan.imbalance}
-        yield _Planned(end, rows, [_Request(seed, row or pieces[:1], not row) for row in rows], metrics)
+        mark = zlib.crc32(repr((lengths, plan.ranks)).encode())
+        yield _Planned(end, rows, [_Request(seed, row or pieces[:1], not row) for row in rows], metrics, mark)
         start, step = end, step + turn.stride
 
 
