@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import torch
 
-PARTS = ("cuts", "gpu", "training", "packing", "scale")
+PARTS = ("cuts", "gpu", "attention", "finetuning", "training", "packing", "scale")
 
 if unknown := set(sys.argv[1:]) - set(PARTS):
     sys.exit(f"There is no benchmark {sorted(unknown)}. Choose from {PARTS}.")

@@ -9,10 +9,15 @@ from nemo_datastep._lazy import loader
 
 if TYPE_CHECKING:
     from nemo_datastep._core import *  # noqa: F403
+    from nemo_datastep.lightning.fsdp import FSDP2Strategy as FSDP2Strategy
     from nemo_datastep.lightning.strategy import MegatronStrategy as MegatronStrategy
     from nemo_datastep.megatron.parallel import MegatronParallel as MegatronParallel
 
-_HEAVY = {"MegatronParallel": "megatron.parallel", "MegatronStrategy": "lightning.strategy"}
+_HEAVY = {
+    "FSDP2Strategy": "lightning.fsdp",
+    "MegatronParallel": "megatron.parallel",
+    "MegatronStrategy": "lightning.strategy",
+}
 
 __all__ = [  # noqa: F405
     "BatchError",
@@ -20,6 +25,7 @@ __all__ = [  # noqa: F405
     "DataExhausted",
     "DataStage",
     "DataStep",
+    "FSDP2Strategy",
     "Field",
     "LayoutError",
     "MegatronParallel",
@@ -38,6 +44,7 @@ __all__ = [  # noqa: F405
     "plan_step",
     "presets",
     "split_sequence",
+    "use_mesh",
 ]
 
 __getattr__ = loader(__name__, dict.fromkeys(__all__, "_core") | _HEAVY, first="_core")

@@ -7,7 +7,7 @@ from nemo_datastep.errors import BatchError, DataExhausted, LayoutError, ResumeE
 from nemo_datastep.feed.checks import Checks
 from nemo_datastep.feed.round_robin import RoundRobin
 from nemo_datastep.feed.staged import DataStage, StagedLoader
-from nemo_datastep.live import current_rank
+from nemo_datastep.live import current_rank, use_mesh
 from nemo_datastep.packing.loader import PackedLoader
 from nemo_datastep.packing.plan import plan_step
 from nemo_datastep.step import presets

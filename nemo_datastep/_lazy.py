@@ -14,7 +14,8 @@ def loader(package: str, homes: dict[str, str], first: str | None = None) -> Cal
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         if first is not None:
             importlib.import_module(f"{package}.{first}")
-        value = getattr(importlib.import_module(f"{package}.{homes[name]}"), name)
+        home = homes[name]
+        value = getattr(importlib.import_module(home if home.startswith(".") else f".{home}", package), name)
         setattr(sys.modules[package], name, value)
         return value
 

@@ -14,15 +14,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from nemo_datastep.errors import LayoutError
 from nemo_datastep.topology import Rank, Topology
 
 if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
     from nemo_datastep.step.layout import Layout
     from nemo_datastep.step.share import Carried, Part
 
 _PLAIN_PROCESS = Rank()
 _STATE_MODULE = "nemo_datastep.megatron.state"
 _LIGHTNING_MODULE = "nemo_datastep.lightning.internals"
+_MESH_AXES = dict.fromkeys(("dp", "dp_replicate", "dp_shard", "data_parallel"), "dp")
+_MESH_AXES |= {"cp": "cp", "context_parallel": "cp", "tp": "tp", "tensor_parallel": "tp"}
+_mesh: list[tuple[Rank, dist.ProcessGroup | None]] = []  # the rank in the one that is in use, and its CP group
 
 
 @dataclass
@@ -75,15 +81,33 @@ def _megatron() -> ModuleType | None:
     return sys.modules.get(_STATE_MODULE) or importlib.import_module(_STATE_MODULE)
 
 
+def use_mesh(mesh: DeviceMesh | None) -> None:
+    """Take this process's rank from a mesh of all ranks, until `use_mesh(None)`. Its dimensions must be named."""
+    _mesh.clear()
+    if mesh is None:
+        return
+    sizes, places, group = {"dp": 1, "cp": 1, "tp": 1}, {"dp": 0, "cp": 0, "tp": 0}, None
+    for name in mesh.mesh_dim_names or ("",):
+        if (axis := _MESH_AXES.get(name)) is None or (axis != "dp" and sizes[axis] > 1):
+            raise LayoutError(f"The mesh has a dimension named {name!r}. Name each with one of {list(_MESH_AXES)}.")
+        sizes[axis] *= mesh[name].size()
+        places[axis] = places[axis] * mesh[name].size() + mesh.get_local_rank(name)
+        group = mesh.get_group(name) if axis == "cp" else group
+    topology = Topology(tp=sizes["tp"], cp=sizes["cp"], dp=sizes["dp"])
+    _mesh.append((topology.rank(tp=places["tp"], cp=places["cp"], dp=places["dp"]), group))
+
+
 def runs_megatron() -> bool:
     return bool((state := _megatron()) and state.active_rank())
 
 
 def current_rank() -> Rank:
-    """The chunk being run, else this process's place in megatron-core's groups, else a DP rank of the whole world."""
+    """The chunk being run, else this process's place in the mesh or megatron-core's groups, else a DP rank of all."""
     if (scope := _scope.get()) is not None:
         return scope.rank
-    if (state := _megatron()) and (rank := state.active_rank()):
+    if _mesh:
+        return _mesh[0][0]
+    if (state := sys.modules.get(_STATE_MODULE) or _megatron()) and (rank := state.active_rank()):
         return rank
     return _replica(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else _PLAIN_PROCESS
 
@@ -95,5 +119,7 @@ def _replica(rank: int, size: int) -> Rank:
 
 def cp_group() -> Any:
     """This process's context-parallel group, or `None` where there is none."""
+    if _mesh:
+        return _mesh[0][1]
     state = _megatron()
     return state and state.cp_group()

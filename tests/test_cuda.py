@@ -10,7 +10,7 @@ from processes import alone, on_ranks
 
 from nemo_datastep import default_data_step, packed_seq_params
 from nemo_datastep.megatron import token_loss
-from nemo_datastep.megatron.microbatches import prepare
+from nemo_datastep.running.microbatches import prepare
 
 pytestmark = pytest.mark.cuda
 

@@ -20,16 +20,12 @@ import torch
 import torch.distributed as dist
 
 from nemo_datastep.errors import ResumeError
-from nemo_datastep.feed.feed import merged
 from nemo_datastep.feed.world import World
-from nemo_datastep.lightning import internals
-from nemo_datastep.lightning.loader import Progress
 from nemo_datastep.lightning.options import refuse
+from nemo_datastep.lightning.resuming import KEY, check_weights, upgraded
 from nemo_datastep.megatron import sharded
 from nemo_datastep.megatron.chunks import Chunk
 
-FORMAT_VERSION = 2
-KEY = "nemo_datastep"
 _INDEX = "trainer.pt"
 # What pickles of NumPy's numbers and arrays name. Datasets' states often hold some.
 _NUMPY: list[Any] = [np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.int64().__reduce__()[0]]
@@ -47,16 +43,14 @@ def save(
     checkpoint: dict[str, Any],
     chunks: list[Chunk],
     optimizer: torch.optim.Optimizer | None,
-    progress: Progress | None,
-    metrics: dict[str, torch.Tensor],
     world: World,
 ) -> None:
-    """Write Lightning's `checkpoint` with the shards and the data's position. All ranks must call."""
+    """Write Lightning's `checkpoint` with the shards. All ranks must call."""
     target, shards = world.gather((_local(path), f"shards-{uuid.uuid4().hex[:8]}"))[0]
     # Not by the target's own name, under which Lightning would take a draft for SLURM's newest checkpoint.
     draft = target.with_name(f".saving-{zlib.crc32(os.fsencode(target.name)):08x}")
     with world.together():
-        _check_weights(chunks, target)
+        check_weights((item for chunk in chunks for item in chunk.named_parameters()), target)
     with world.together():
         if world.is_first:
             if target.exists() and not (target / _INDEX).is_file() and (target.is_file() or any(target.iterdir())):
@@ -67,29 +61,16 @@ def save(
     names = world.gather(sorted(os.listdir(draft / shards)) if world.is_first else [])[0]
     with world.together():
         sums = {name: _checksum(draft / shards / name) for name in _own_part(names)}
-    everyone = world.gather_on_first((common, sums, progress.feed if progress and world.speaks_for_replica else None))
+    everyone = world.gather_on_first((common, sums))
     with world.together():
         if world.is_first:
-            feeds = [feed for *_, feed in everyone if feed is not None]
-            extra = {
-                "version": FORMAT_VERSION,
-                "shards": shards,
-                "metrics": {name: value.cpu() for name, value in metrics.items() if isinstance(value, torch.Tensor)},
-                "sums": {name: crc for _, own, _ in everyone for name, crc in own.items()},
-                "optimizer": _merged([common for common, *_ in everyone]),
-                "data": progress and {**vars(progress), "feed": merged(feeds) if feeds else None},
-            }
+            extra = checkpoint[KEY] | {"shards": shards, "optimizer": _merged([common for common, _ in everyone])}
+            extra["sums"] = {name: crc for _, own in everyone for name, crc in own.items()}
             with (draft / _INDEX).open("wb") as file:
                 torch.save({**checkpoint, KEY: extra}, file)
                 file.flush()
                 os.fsync(file.fileno())
             _publish(draft, target, shards)
-
-
-def _check_weights(chunks: list[Chunk], target: Path) -> None:
-    for name, parameter in (item for chunk in chunks for item in chunk.named_parameters()):
-        if not parameter.isfinite().all():
-            raise RuntimeError(f"The weight '{name}' is not finite, so {target} is not saved.")
 
 
 def _own_part(names: Iterable[str]) -> list[str]:
@@ -139,17 +120,7 @@ def load(path: str | Path, weights_only: bool | None) -> tuple[dict[str, Any], P
         raise _damaged(index) from error
     with torch.serialization.safe_globals(_NUMPY):
         checkpoint = torch.load(index, map_location="cpu", weights_only=weights_only is not False)
-    extra = checkpoint[KEY]
-    if extra["version"] not in (1, FORMAT_VERSION):
-        raise ResumeError(
-            f"{path} has format version {extra['version']!r}, and this nemo_datastep reads versions up to "
-            f"{FORMAT_VERSION}. Load it with the release that wrote it, or a later one."
-        )
-    if extra["version"] == 1:  # it has no sums or metrics, and a list of the DP ranks' states
-        extra |= {"sums": {}, "metrics": {}}
-        if data := extra["data"]:
-            data["feed"] = merged(data["feed"]) if data["feed"] else None
-    return checkpoint, index.with_name(extra["shards"])
+    return upgraded(checkpoint, path), index.with_name(checkpoint[KEY]["shards"])
 
 
 def check_shards(directory: Path, sums: dict[str, int], world: World) -> None:
@@ -161,13 +132,3 @@ def check_shards(directory: Path, sums: dict[str, int], world: World) -> None:
 
 def _damaged(path: Path) -> ResumeError:
     return ResumeError(f"{path} is missing or is not as it was saved. Copy it again, or use an earlier checkpoint.")
-
-
-def resume_progress(checkpoint: dict[str, Any], dp_rank: int, resume_data: bool) -> Progress:
-    """Where the data stands, with Lightning's loop counters in `checkpoint` set to match."""
-    data = checkpoint[KEY]["data"] or {"epoch": checkpoint["epoch"], "feed": None}
-    if (feed := data["feed"] if resume_data else None) and dp_rank:
-        feed = feed | {"consumed": {}}  # the ranks' counts are added up
-    progress = Progress(checkpoint["global_step"], data["epoch"], data["steps_in_epoch"] if feed else 0, feed)
-    internals.set_counters(checkpoint, progress.step, progress.epoch, progress.steps_in_epoch)
-    return progress

@@ -23,7 +23,7 @@ from nemo_datastep import live
 from nemo_datastep.feed.world import on_every_rank
 
 if TYPE_CHECKING:
-    from nemo_datastep.lightning.strategy import MegatronStrategy
+    from nemo_datastep.lightning.stepping import StepStrategy
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
@@ -106,7 +106,7 @@ def build_no_model(pl: ModuleType) -> None:
 # Setting up
 
 
-def teach_trainer(strategy_class: type[MegatronStrategy]) -> None:
+def teach_trainer(strategy_class: type[StepStrategy]) -> None:
     """Two answers that Lightning gives without asking the strategy. Under any other strategy they stay as they are."""
     import lightning.pytorch as pl
     from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector as Connector
@@ -136,6 +136,10 @@ def join_processes(strategy: Private) -> None:
 
     strategy._process_group_backend = strategy._get_process_group_backend()
     _init_dist_connection(strategy.cluster_environment, strategy.process_group_backend, timeout=strategy._timeout)
+
+
+def shard_over_all_ranks(strategy: Private) -> None:
+    strategy._data_parallel_size = strategy.world_size
 
 
 def turn_off_sampler(trainer: Trainer) -> bool:

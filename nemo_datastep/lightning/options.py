@@ -5,22 +5,19 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable
 from numbers import Integral
-from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import nn
 
 from nemo_datastep.lightning import internals
-from nemo_datastep.megatron.chunks import ModelChunks, as_list
-from nemo_datastep.megatron.microbatches import DataStepFn
+from nemo_datastep.running.microbatches import DataStepFn
 from nemo_datastep.step.data_step import default_data_step
 
 _STEP_HOOKS = ("training_step", "validation_step", "test_step", "predict_step")
 _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
 _SKIPPED_HOOKS = {
-    "backward": "megatron-core's schedule runs the backward pass",
+    "backward": "the strategy runs the backward pass",
     "on_before_batch_transfer": "do this in a data_step",
     "transfer_batch_to_device": "do this in a data_step",
     "on_after_batch_transfer": "do this in a data_step",
@@ -37,7 +34,7 @@ _CALLBACKS = {
 
 
 def refuse(what: str, instead: str) -> ValueError:
-    return ValueError(f"MegatronStrategy does not support {what}: {instead}.")
+    return ValueError(f"This strategy does not support {what}: {instead}.")
 
 
 def refuse_several_loaders() -> ValueError:
@@ -60,7 +57,9 @@ def check_options(trainer: pl.Trainer, module: pl.LightningModule) -> None:
     if strategy.root_device.type not in ("cpu", "cuda"):
         raise refuse(f"accelerator='{strategy.root_device.type}'", "use 'cuda' or 'cpu'")
     if trainer.accumulate_grad_batches != 1:
-        raise refuse("accumulate_grad_batches", f"use MegatronStrategy(microbatches={trainer.accumulate_grad_batches})")
+        raise refuse(
+            "accumulate_grad_batches", f"use {type(strategy).__name__}(microbatches={trainer.accumulate_grad_batches})"
+        )
     if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise refuse("overfit_batches", "use limit_train_batches with shuffle=False, or reuse_example_batch=True")
     if internals.syncs_batch_norm(trainer):
@@ -68,7 +67,7 @@ def check_options(trainer: pl.Trainer, module: pl.LightningModule) -> None:
     if internals.validates_by_the_clock(trainer) and trainer.world_size > 1:
         raise refuse("a time as val_check_interval", "each rank has its own clock; give a number of steps")
     if type(strategy.checkpoint_io) is not TorchCheckpointIO:
-        raise refuse(f"the plugin {type(strategy.checkpoint_io).__name__}", "megatron-core writes the checkpoints")
+        raise refuse(f"the plugin {type(strategy.checkpoint_io).__name__}", "every rank writes its own shards")
     if not module.automatic_optimization:
         raise refuse("automatic_optimization=False", "the strategy runs backward and the optimizer")
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
@@ -100,22 +99,8 @@ def data_step_of(module: pl.LightningModule) -> DataStepFn:
     return step
 
 
-def model_of(module: pl.LightningModule) -> tuple[str, nn.Module]:
-    """The name and value of the module's Megatron model."""
-    found = [(name, child) for name, child in module.named_children() if _is_model(child)]
-    if len(found) != 1:
-        raise ValueError(
-            f"{type(module).__name__} must hold one Megatron model, and holds {len(found)}. Build it in "
-            "configure_model(): self.model = ModelChunks(build)."
-        )
-    inside = {id(parameter) for chunk in as_list(found[0][1]) for parameter in chunk.parameters()}
-    if outside := [name for name, p in module.named_parameters() if p.requires_grad and id(p) not in inside]:
-        raise refuse(f"the parameter '{outside[0]}' outside the model", "nothing would reduce its gradient; move it in")
-    return found[0]
-
-
-def _is_model(child: Any) -> bool:
-    return isinstance(child, ModelChunks) or hasattr(child, "set_input_tensor")
+def cuts(module: pl.LightningModule) -> bool:
+    return getattr(data_step_of(module), "split", "zigzag") is not None
 
 
 def hooks_see_gradients(module: pl.LightningModule) -> bool:

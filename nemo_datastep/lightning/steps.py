@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import lightning.pytorch as pl
 import torch
@@ -18,11 +18,10 @@ from nemo_datastep.feed.world import on_every_rank
 from nemo_datastep.lightning import internals, options
 from nemo_datastep.lightning.loader import StepLoader
 from nemo_datastep.lightning.logs import StepLogs
-from nemo_datastep.megatron.loss import token_loss
-from nemo_datastep.megatron.microbatches import Microbatch
-from nemo_datastep.megatron.run import seed_for_step
-from nemo_datastep.megatron.runner import Opened, Outcome, Runner
 from nemo_datastep.packing.outputs import by_document, by_sample
+from nemo_datastep.running.loss import token_loss
+from nemo_datastep.running.microbatches import Microbatch
+from nemo_datastep.running.runner import Opened, Outcome, Runner
 from nemo_datastep.step.description import size_of
 
 _SPEEDS = "data_wait_seconds", "data_wait_share", "tokens_per_second"
@@ -31,7 +30,10 @@ _SPEEDS = "data_wait_seconds", "data_wait_share", "tokens_per_second"
 class Steps:
     """Runs the module's `training_step` and its siblings once for each microbatch and chunk."""
 
-    def __init__(self, module: pl.LightningModule, runner: Runner) -> None:
+    def __init__(
+        self, module: pl.LightningModule, runner: Runner, context: Callable[[], AbstractContextManager[object]]
+    ) -> None:
+        self._context = context
         self._module, self._runner, self._world = module, runner, runner.world
         self._signals = internals.Signals(module.trainer)
         self._hooks_see_gradients = options.hooks_see_gradients(module)
@@ -43,7 +45,7 @@ class Steps:
 
     def train(self, loader: StepLoader, args: tuple[int, ...]) -> Tensor:
         trainer = self._module.trainer
-        seed_for_step(self._world.rank, trainer.global_step)
+        self._runner.backend.seed(trainer.global_step)
         packed, outcome = loader.reader.peek(0).packed, self._run(loader, "training_step", args)
         began, self._step_began, self._is_finite = self._step_began, time.perf_counter(), outcome.is_finite
         seconds, waited, loader.reader.waited_seconds = self._step_began - began, loader.reader.waited_seconds, 0.0
@@ -109,7 +111,8 @@ class Steps:
 
         def forward(_: nn.Module, microbatch: Microbatch) -> object:
             logs.raw_batch = batches[microbatch.index] if microbatch.index < len(batches) else None
-            return method(microbatch.batch, *args)
+            with self._context():
+                return method(microbatch.batch, *args)
 
         with loader.reader.reading_ahead(steps_left, self._runner.prepare_ahead), logs.held_back():
             outcome = self._runner.run(opened, forward, None if hook == "predict_step" else token_loss, logs.has_calls)

@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from nemo_datastep.megatron.attention import ContextParallelAttention, gpt_layer_spec
     from nemo_datastep.megatron.chunks import ModelChunks, init_weights, transformer_config
     from nemo_datastep.megatron.gpt import gpt_forward_step
-    from nemo_datastep.megatron.loss import masked_sum, token_loss
     from nemo_datastep.megatron.run import parallel_run
     from nemo_datastep.megatron.state import rank_of
+    from nemo_datastep.running.loss import masked_sum, token_loss
 
 # megatron-core says this from a dozen modules on every rank. The strategy says it once, where it matters.
 warnings.filterwarnings("ignore", message=r".*(Apex|Transformer ?Engine|absl).* not ", module=r"megatron\.")
@@ -34,7 +34,7 @@ __getattr__ = loader(
     {
         **dict.fromkeys(("ContextParallelAttention", "gpt_layer_spec"), "attention"),
         **dict.fromkeys(("ModelChunks", "init_weights", "transformer_config"), "chunks"),
-        **dict.fromkeys(("masked_sum", "token_loss"), "loss"),
+        **dict.fromkeys(("masked_sum", "token_loss"), "..running.loss"),
         "gpt_forward_step": "gpt",
         "parallel_run": "run",
         "rank_of": "state",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Sequence
 
 import torch
@@ -15,18 +14,17 @@ from nemo_datastep.errors import LayoutError
 from nemo_datastep.megatron import moe, state
 from nemo_datastep.megatron.chunks import Chunk, running_rank
 from nemo_datastep.megatron.gpt import check_labels
-from nemo_datastep.step import names
+from nemo_datastep.transformers.attention import check_attends_over_cp
 
 ASKED_VARIABLE = "_built_with_variable_seq_lengths"
 _ADAPTED = "_adapted_for_megatron_parallel"
-_TRANSFORMERS_OWN_ATTENTION = ("eager", "sdpa", "flash_attention", "flex_attention", "paged|", "kernels-")
 
 
 def check_chunks(chunks: Sequence[Chunk], step_cuts: bool) -> None:
     size, vp = running_rank().topology, state.virtual_size()
     for chunk in chunks:
         if size.cp > 1 and step_cuts:
-            _check_attends_over_cp(chunk)
+            check_attends_over_cp(chunk)
         if not hasattr(chunk, "set_input_tensor") or not hasattr(chunk, "config"):
             raise TypeError(
                 f"{type(chunk).__name__} needs `config` and `set_input_tensor`, as megatron-core's models have."
@@ -48,20 +46,6 @@ def check_chunks(chunks: Sequence[Chunk], step_cuts: bool) -> None:
             )
         if chunk.config.fp16:
             raise ValueError("fp16 is not supported, since it needs loss scaling. Use bf16.")
-
-
-def _check_attends_over_cp(chunk: Chunk) -> None:
-    if (library := sys.modules.get("transformers.modeling_utils")) is None:
-        return
-    for model in chunk.modules():
-        # An image or audio encoder gets its input whole, and an attention function of the user's may gather.
-        reads_text = isinstance(model, library.PreTrainedModel) and model.main_input_name in names.HUGGING_FACE_INPUTS
-        if reads_text and (model.config._attn_implementation or "eager").startswith(_TRANSFORMERS_OWN_ATTENTION):
-            raise LayoutError(
-                f"{type(model).__name__} is a transformers model, whose attention would see only its own CP "
-                "rank's tokens. Use cp=1, or a megatron-core model with gpt_layer_spec(). If it is meant to "
-                "get whole rows: DataStep(split=None)."
-            )
 
 
 def adapt(chunk: Chunk, device: torch.device) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import multiprocessing.dummy
 import queue
 from collections.abc import Callable, Iterator
@@ -67,6 +68,22 @@ def leaving_standalone_mtp_untied() -> AbstractContextManager[Any]:
 def gating_without_transformer_engine() -> None:
     """0.16 looks this name up whether or not it could import it."""
     vars(importlib.import_module("megatron.core.transformer.moe.moe_utils")).setdefault("te_general_gemm", None)
+
+
+@functools.cache
+def mend_packed_rope(places: Callable[[Tensor, int, int, int], Tensor]) -> None:
+    """Until it was told the longest length, unfused RoPE read the boundaries on the host, in every layer."""
+    module: Any = importlib.import_module("megatron.core.models.common.embeddings.rope_utils")
+    if "max_seqlen" in inspect.signature(module._apply_rotary_pos_emb_thd).parameters:
+        return
+
+    def rotate(
+        t: Tensor, cu_seqlens: Tensor, freqs: Tensor, *, cp_group: dist.ProcessGroup, **options: object
+    ) -> Tensor:
+        own = freqs[places(cu_seqlens, len(freqs), cp_group.size(), cp_group.rank())]
+        return module._apply_rotary_pos_emb_bshd(t.unsqueeze(1), own, **options).squeeze(1)
+
+    module._apply_rotary_pos_emb_thd = rotate
 
 
 def mend_router(router: Any) -> None:

@@ -1,87 +1,50 @@
-"""What a rank runs when it is short of data, so that every collective inside the model still meets."""
+"""A pipeline stage's filler."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 
 import torch
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
-from nemo_datastep import live
 from nemo_datastep.megatron import compat
 from nemo_datastep.megatron.chunks import Chunk
 from nemo_datastep.megatron.gpt import gpt_forward_step
-from nemo_datastep.megatron.loss import no_loss
-from nemo_datastep.megatron.microbatches import Forward, Microbatch
+from nemo_datastep.running.filler import Call, Filler
+from nemo_datastep.running.loss import no_loss
+from nemo_datastep.running.microbatches import Forward, Microbatch
 from nemo_datastep.step.share import Share
 
-Call = tuple[tuple[object, ...], dict[str, object]]
 
+class StageFiller(Filler):
+    """Multi-token prediction adds a loss of its own, which is taken away here. `moe.py` sees to the routers'."""
 
-class Filler:
-    """Calls a chunk again as the forward step last did, with a weight of 0. The forward step does not see it."""
-
-    def __init__(self, chunk: Chunk) -> None:
-        self._chunk = chunk
-        self.microbatch: Microbatch | None = None  # the last one, or one that was borrowed
-        self._calls: list[Call] = []
-
-    @contextmanager
-    def learning_from(self, microbatch: Microbatch) -> Iterator[None]:
-        def note(_: Chunk, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-            self._calls.append((tuple(map(_alone, args)), {name: _alone(value) for name, value in kwargs.items()}))
-
-        self.microbatch, self._calls = microbatch, []
-        with self._chunk.register_forward_pre_hook(note, prepend=True, with_kwargs=True):
-            yield
+    model: Chunk
 
     def run(self, forward: Forward, received: list[Tensor]) -> Tensor:
         """What the stage passes on. Every parameter gets a gradient, of zero."""
         assert self.microbatch is not None
-        chunk, scope = self._chunk, dataclasses.replace(self.microbatch.scope, defers=True, is_filler=True)
-        with live.inside(scope), _leaving_no_trace(chunk):
-            outputs = self._outputs(forward, self.microbatch)
-            zero = no_loss([received, [p for p in chunk.parameters() if p.requires_grad]])
-            if scope.rank.is_last:
-                return zero + no_loss(outputs)
+        with ExitStack() as stack:
+            for model in self.model.modules():
+                if isinstance(model, GPTModel) and model.config.mtp_num_layers:
+                    stack.enter_context(model.register_forward_pre_hook(_without_targets, with_kwargs=True))
+                    stack.enter_context(compat.without_nan_in_the_mtp_log())
+            outputs = self.outputs(forward)
+        zero = no_loss([received, [p for p in self.model.parameters() if p.requires_grad]])
+        if self.microbatch.scope.rank.is_last:
+            return zero + no_loss(outputs)
         if not outputs:
-            return zero.to(chunk.config.pipeline_dtype).view(1, 1, 1).clone()
+            return zero.to(self.model.config.pipeline_dtype).view(1, 1, 1).clone()
         assert isinstance(outputs[-1], Tensor)
         return outputs[-1] + zero.to(outputs[-1].dtype)
 
-    def _outputs(self, forward: Forward, microbatch: Microbatch) -> list[object]:
-        chunk = self._chunk
-        if self._calls:
-            return [chunk(*args, **kwargs) for args, kwargs in self._calls]
-        if type(chunk) is GPTModel and (keys := Share(microbatch.batch).keys).has_ids and not keys.parent:
-            return [gpt_forward_step(chunk, microbatch.batch)]
-        # Only the forward step knows how to call this model. In an evaluation it may count what it is shown,
-        # and only experts meet other DP ranks there.
-        return [forward(chunk, microbatch)] if torch.is_grad_enabled() or chunk.config.num_moe_experts else []
-
-
-def _alone(value: object) -> object:
-    return value.detach() if isinstance(value, Tensor) else value
-
-
-@contextmanager
-def _leaving_no_trace(chunk: Chunk) -> Iterator[None]:
-    """Multi-token prediction adds a loss of its own, and a batch norm keeps statistics. `moe.py` sees to routers."""
-    norms = [module for module in chunk.modules() if getattr(module, "track_running_stats", False)]
-    statistics = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
-    predicting = [module for module in chunk.modules() if isinstance(module, GPTModel) and module.config.mtp_num_layers]
-    hooks = [model.register_forward_pre_hook(_without_targets, with_kwargs=True) for model in predicting]
-    try:
-        with compat.without_nan_in_the_mtp_log():
-            yield
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for buffer, before in statistics:
-            buffer.data.copy_(before)
+    def first_outputs(self, forward: Forward, microbatch: Microbatch) -> list[object]:
+        if type(self.model) is GPTModel and (keys := Share(microbatch.batch).keys).has_ids and not keys.parent:
+            return [gpt_forward_step(self.model, microbatch.batch)]
+        # In an evaluation the forward step may count what it is shown, and only experts meet other DP ranks there.
+        is_needed = torch.is_grad_enabled() or self.model.config.num_moe_experts
+        return super().first_outputs(forward, microbatch) if is_needed else []
 
 
 def _without_targets(_: Chunk, args: tuple[object, ...], kwargs: dict[str, object]) -> Call:

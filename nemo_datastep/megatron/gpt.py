@@ -11,7 +11,7 @@ from nemo_datastep import live
 from nemo_datastep.errors import BatchError, LayoutError
 from nemo_datastep.megatron import masks
 from nemo_datastep.megatron.chunks import running_chunk
-from nemo_datastep.megatron.loss import masked_sum
+from nemo_datastep.running.loss import masked_sum
 from nemo_datastep.step.packed_params import params_for
 from nemo_datastep.step.share import Share, refuse
 

@@ -44,7 +44,8 @@ def for_chunk(chunk: nn.Module, share: Share) -> Tensor | None:
         refuse("'attention_mask' [B, S] holds negative numbers. Give 1 for a token and 0 for padding.")
         return None
     if isinstance(core, ContextParallelAttention):
-        return (mask == 0)[:, None, None]
+        is_needless = is_causal(chunk) and share.part.is_whole and not rows.pads_before_a_token()
+        return None if is_needless else (mask == 0)[:, None, None]
     # Other cores ignore such a mask or drop causality for it. Causal attention never sees right padding.
     if rows.pads_before_a_token():
         refuse(f"'attention_mask' pads on the left, which this attention core cannot follow. {_OTHER_CORE}")

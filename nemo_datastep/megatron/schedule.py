@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.enums import ModelType
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor, nn
 
 from nemo_datastep import live
+from nemo_datastep.feed.randomness import mix, run_seed
 from nemo_datastep.feed.world import World
-from nemo_datastep.megatron import compat
+from nemo_datastep.megatron import compat, state
+from nemo_datastep.megatron.adapt import adapt, check_chunks
 from nemo_datastep.megatron.chunks import Chunk
-from nemo_datastep.megatron.filler import Filler
-from nemo_datastep.megatron.microbatches import Forward, Microbatch, Prepared
+from nemo_datastep.megatron.filler import StageFiller
 from nemo_datastep.megatron.shapes import PipelineShapes
 from nemo_datastep.megatron.tying import TiedEmbedding, tie
+from nemo_datastep.running.backend import Finish
+from nemo_datastep.running.microbatches import Forward, Microbatch, Prepared
 
 
 class Stage(nn.Module):
@@ -27,7 +32,7 @@ class Stage(nn.Module):
 
     def __init__(self, chunk: Chunk) -> None:
         super().__init__()
-        self.module, self.config, self.filler = chunk, chunk.config, Filler(chunk)
+        self.module, self.config, self.filler = chunk, chunk.config, StageFiller(chunk)
         self.model_type = getattr(chunk, "model_type", ModelType.encoder_or_decoder)
         self.received: list[Tensor] = []
 
@@ -44,35 +49,56 @@ class Stage(nn.Module):
 class Schedule:
     """`ddp` is empty without a `ddp_config`, which spares the gradient buffers."""
 
-    def __init__(self, chunks: Sequence[Chunk], world: World, ddp_config: DistributedDataParallelConfig | None) -> None:
+    def __init__(
+        self, chunks: Sequence[Chunk], step_cuts: bool, ddp_config: DistributedDataParallelConfig | None
+    ) -> None:
         if ddp_config is not None and ddp_config.overlap_param_gather:
             raise ValueError("overlap_param_gather is not supported: nothing would start the gather.")
-        self.stages, self._size, self._tied = (
-            [Stage(chunk) for chunk in chunks],
-            world.rank.topology,
-            tie(chunks, world),
-        )
+        on_gpu = torch.cuda.is_available()
+        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        check_chunks(chunks, step_cuts)
+        for chunk in chunks:
+            adapt(chunk, self.device)
+        self.ranks = [dataclasses.replace(state.rank_of(chunk), device=str(self.device)) for chunk in chunks]
+        self.world, self.vocab_size = World(self.ranks[0]), getattr(chunks[0], "vocab_size", None)
+        self.stages, self._tied = [Stage(chunk) for chunk in chunks], tie(chunks, self.world)
+        self.fillers, self._size = [stage.filler for stage in self.stages], self.ranks[0].topology
+        self._parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
+        self._shapes = {training: PipelineShapes(chunks[0]) for training in (False, True)}
         self.ddp = [DistributedDataParallel(s.config, ddp_config, s) for s in self.stages] if ddp_config else []
         for replica in self.ddp:
             replica.broadcast_params()
 
-    def slots_for(self, microbatches: int) -> int:
-        """The next number that interleaving allows."""
-        slots, group = microbatches, self.stages[0].config.microbatch_group_size_per_vp_stage
-        while self._size.vp > 1 and (slots < group or 0 < slots % group < self._size.pp):
-            slots += 1
-        return slots
+    def seed(self, step: int) -> None:
+        rank = self.world.rank
+        model_parallel_cuda_manual_seed(mix(run_seed(), "step", step, rank.pp, rank.cp, rank.dp) >> 1)
 
-    def run(
-        self,
-        prepared: Prepared,
-        slots: int,
-        shapes: PipelineShapes,
-        forward: Forward,
-        finish: Callable[[object, Microbatch], Tensor],
-    ) -> None:
-        """`finish` turns the last stage's output into the sum to derive. Fillers take the slots that are left."""
+    def proposal(self, prepared: Prepared) -> list[int]:
+        return self._shapes[torch.is_grad_enabled()].proposal(prepared)
+
+    def gradients(self) -> Iterator[Tensor]:
+        return (one.grad_data for replica in self.ddp for one in (*replica.buffers, *replica.expert_parallel_buffers))
+
+    def gradients_for_the_update(self) -> Iterator[Tensor | None]:
+        return (getattr(parameter, "main_param", parameter).grad for parameter in self._parameters)
+
+    def scale_gradients(self, scale: Tensor) -> None:
+        for replica in self.ddp:
+            replica.scale_gradients(scale)
+
+    def run(self, prepared: Prepared, counts: list[int], maxima: list[int], forward: Forward, finish: Finish) -> None:
+        """The gradients are left in each `main_grad`. Fillers take the slots that are left."""
         training, may_fill = torch.is_grad_enabled(), self._size.dp * self._size.vp > 1
+        if training and not self.ddp:
+            raise RuntimeError("This MegatronParallel has trainable=False. Call it under torch.no_grad().")
+        for parameter in self._parameters if training else ():
+            parameter.grad = None
+        for replica in self.ddp if training else ():
+            replica.zero_grad_buffer()
+        slots, group = max(counts), self.stages[0].config.microbatch_group_size_per_vp_stage
+        while self._size.vp > 1 and (slots < group or 0 < slots % group < self._size.pp):  # what interleaving demands
+            slots += 1
+        (shapes := self._shapes[training]).settle(maxima, idles=min(counts) < slots)
         no_count = torch.zeros((), dtype=torch.int, device=torch.cuda.current_device())  # `finish` does the counting
 
         def forward_step(queue: Iterator[Microbatch], model: nn.Module, *_: object) -> tuple[Tensor, object]:

@@ -8,7 +8,7 @@ from nemo_datastep import live
 from nemo_datastep.errors import LayoutError
 from nemo_datastep.megatron.adapt import ASKED_VARIABLE
 from nemo_datastep.megatron.chunks import Chunk, has_standalone_mtp
-from nemo_datastep.megatron.microbatches import Prepared
+from nemo_datastep.running.microbatches import Prepared
 
 Shape = tuple[int, int]  # the length before the cut, and the rows that the model sees
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import math
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -23,6 +24,13 @@ from nemo_datastep.topology import Rank, Topology
 # The real module, even if this one is first imported while a test has patched it.
 parallel_state = importlib.import_module("megatron.core.parallel_state")
 _retired: list[tuple[Rank | None, object]] = []
+_AXES = ("tensor_model", "pipeline_model", "context", "data")
+_read_sources = operator.itemgetter(
+    *(f"get_{axis}_parallel_{what}" for axis in _AXES for what in ("world_size", "rank")),
+    *(f"_{axis.upper()}_PARALLEL_GROUP" for axis in _AXES),
+    *(name for name in vars(parallel_state) if name.startswith("_MPU_") or name in compat.DP_GROUPS[1:]),
+)
+_known: tuple[tuple[object, ...], Rank | None] = (), None
 
 
 def process_rank() -> Rank | None:
@@ -40,14 +48,30 @@ def process_rank() -> Rank | None:
 
 
 def active_rank() -> Rank | None:
-    """`process_rank`, unless the groups are those of a run that has finished."""
+    """`process_rank`, unless the groups are those of a run that has finished.
+
+    The data step asks in every call, so the answer is kept for as long as all that it was made from is the same.
+    """
+    global _known
+    sources = _read_sources(vars(parallel_state)) if core.parallel_state is parallel_state else None
+    if sources is not None and sources == _known[0]:
+        return _known[1]
     rank = process_rank()
-    return None if _retired and _retired[0] == (rank, cp_group()) else rank
+    rank = None if _retired and _retired[0] == (rank, cp_group()) else rank
+    if sources is not None and all(getattr(g, "__globals__", None) is vars(parallel_state) for g in sources[:8]):
+        _known = sources, rank  # not with a mock for a getter, whose answer may change
+    return rank
+
+
+def _forget() -> None:
+    global _known
+    _known = (), None
 
 
 def retire_groups() -> None:
     """They stay, since the model holds them and may yet be saved, but no data step goes by them any more."""
     _retired[:] = [(process_rank(), cp_group())]
+    _forget()
 
 
 def _axis(get_size: Callable[[], Any], get_rank: Callable[[], Any]) -> tuple[int, int]:
@@ -113,6 +137,7 @@ def virtual_size() -> int:
 def create_groups(topology: Topology, timeout: timedelta) -> None:
     """Make megatron-core's groups, unless the ones that exist already have this layout."""
     _retired.clear()
+    _forget()
     if (rank := process_rank()) is not None:
         now = rank.topology
         if (now.tp, now.pp, now.cp, virtual_size()) == (topology.tp, topology.pp, topology.cp, topology.vp):

@@ -33,19 +33,18 @@ class ChunkCut:
         self.runs = math.prod(before) * (count // cp_size)
         self._chunked = (*before, count, shape[dim] // count, *after)
         self._mine = (*[slice(None)] * dim, mine)
-        self._chunks = np.arange(mine.start, mine.stop, mine.step)
 
     def view(self, source: Any) -> Any:
         """The chunks without a copy, on two axes: which chunk, and where in it."""
         return source.reshape(self._chunked)[self._mine]
 
     def copy(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
-        array = _as_array(tensor)
         if out is None:
-            # take() is the quickest, but would first copy all of a tensor that is expanded or transposed.
-            if array is not None and array.flags.c_contiguous:
-                return torch.from_numpy(array.reshape(self._chunked).take(self._chunks, self.dim).reshape(self.shape))
-            return self.view(tensor).clone(memory_format=torch.contiguous_format).view(self.shape)
+            try:  # with no further call, since this is most of the step's time
+                return torch.from_numpy(tensor.numpy().reshape(self._chunked)[self._mine].copy().reshape(self.shape))
+            except (TypeError, RuntimeError):
+                return self.view(tensor).clone(memory_format=torch.contiguous_format).view(self.shape)
+        array = _as_array(tensor)
         chunks = self.view(tensor if array is None else array)
         (out if array is None else out.numpy()).reshape(chunks.shape)[...] = chunks
         return out

@@ -6,9 +6,10 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from nemo_datastep import live
 from nemo_datastep._values import hyperparameter
@@ -16,7 +17,7 @@ from nemo_datastep.errors import BatchError
 from nemo_datastep.step import jagged, own_move, tree
 from nemo_datastep.step.field import Field
 from nemo_datastep.step.layout import SPLITS
-from nemo_datastep.step.move import deliver
+from nemo_datastep.step.move import Piece, deliver
 from nemo_datastep.step.names import NONE, Signature, signature
 from nemo_datastep.step.plan import Plan
 from nemo_datastep.step.share import carry
@@ -25,6 +26,19 @@ from nemo_datastep.topology import Rank
 
 PROFILER_RANGE = "nemo_datastep.data_step"
 _CACHED_PLANS = 256
+
+
+class _Last(NamedTuple):
+    """The last flat batch whose names and shapes decided everything. The next is nearly always like it."""
+
+    rank: Rank
+    tensors: list[object]
+    pieces: list[Piece]
+    unneeded: dict[tree.Path, None]
+
+
+def _plain_tensors(batch: dict[object, object]) -> list[object]:
+    return [(k, v.shape, v.dtype) if type(v) is Tensor and not v.is_nested else None for k, v in batch.items()]
 
 
 def unwrap(item: Any) -> Any:
@@ -108,9 +122,15 @@ class DataStep:
         (masks, positions, boundaries) do not travel through the pipeline, so every stage makes its
         own. Derive those from `raw`, which is whole on every rank, or from keys with `on="all"`.
         """
+        device, scope = rank.device or ("cuda" if torch.cuda.is_available() else None), live.current_scope()
+        last = vars(self).get("_last")
+        if last and last.rank is rank and scope is None and type(raw) is dict and last.tensors == _plain_tensors(raw):
+            values = {(key,): tensor for key, tensor in raw.items()} | last.unneeded
+            deliver(values, last.pieces, device)
+            return dict(zip(raw, values.values(), strict=True))
         movers: list[tree.Path] = []
         values, added = tree.leaves(raw, movers=movers), []
-        plan, scope = self._plan(signature(values), rank), live.current_scope()
+        plan = self._plan(signature(values), rank)
         if plan.flattens:
             flat = jagged.flattened(values, plan.entries, plan.texts)
             added = [path for path in flat if path not in values]
@@ -121,7 +141,8 @@ class DataStep:
         added += new
         for path in unneeded:
             values[path] = None
-        device = rank.device or ("cuda" if torch.cuda.is_available() else None)
+        if plan.is_static and scope is None and type(raw) is dict and None not in (tensors := _plain_tensors(raw)):
+            vars(self)["_last"] = _Last(rank, tensors, pieces, dict.fromkeys(unneeded))
         if movers:
             movers, pieces = own_move.divide(movers, plan.entries, pieces, unneeded + added)
         deliver(values, pieces, device)
@@ -161,7 +182,7 @@ class DataStep:
         return hash((frozenset(self.fields.items()), self.split, self.pad, self.required, self.labels))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_plan"}
+        return {key: value for key, value in vars(self).items() if key not in ("_plan", "_last")}
 
     def __init_subclass__(cls) -> None:
         torch.serialization.add_safe_globals([cls])

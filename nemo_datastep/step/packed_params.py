@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from nemo_datastep.step.documents import Documents, cumulative
-from nemo_datastep.step.host import to_device
+from nemo_datastep.step.host import remember, to_device
 from nemo_datastep.step.share import Share
 
 if TYPE_CHECKING:
@@ -36,9 +36,9 @@ def params_for(found: Documents, device: torch.device, causal: bool) -> PackedSe
     is_padded = not causal and not np.array_equal(slots, tokens)
     if is_padded and np.array_equal(slots[:-1], tokens[:-1]) and _overlooks_last_boundary():
         slots, tokens = np.append(slots, 0), np.append(tokens, 0)
-    padded = to_device(cumulative(slots).astype(np.int32), device)
+    padded = _boundaries(slots, device)
     # Transformer Engine takes two tensors for a sign of padding, whatever their values.
-    real = to_device(cumulative(tokens).astype(np.int32), device) if is_padded else padded
+    real = _boundaries(tokens, device) if is_padded else padded
     longest = int(slots.max())
     return PackedSeqParams(
         qkv_format="thd",
@@ -49,6 +49,13 @@ def params_for(found: Documents, device: torch.device, causal: bool) -> PackedSe
         max_seqlen_q=longest,
         max_seqlen_kv=longest,
     )
+
+
+def _boundaries(lengths: np.ndarray, device: torch.device) -> torch.Tensor:
+    moved = to_device(on_host := torch.from_numpy(cumulative(lengths).astype(np.int32)), device)
+    if moved is not on_host:
+        remember(moved, on_host)  # for our attention, which plans on the host
+    return moved
 
 
 @functools.cache

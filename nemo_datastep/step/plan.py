@@ -70,6 +70,7 @@ class Plan:
             # Padding needs index arrays as long as the sequence, which a cache should not hold.
             if not any(layout.is_padded for layout in layouts.values()):
                 self._work = self._assign(self._routed, layouts, [], [])
+        self.is_static = self._work is not None
 
     def work(self, values: Leaves, described: bool = False) -> Work:
         """The work for this batch. Keys that the step adds or changes are written into `values`.

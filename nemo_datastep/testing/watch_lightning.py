@@ -31,9 +31,7 @@ class _Watch:
     def _build_trainer(self, original: Any, trainer: Any, args: Any, options: dict[str, Any]) -> None:
         self._on_trainer()
         strategy = options.get("strategy")
-        ours = isinstance(
-            strategy, getattr(sys.modules.get("nemo_datastep.lightning.strategy"), "MegatronStrategy", ())
-        )
+        ours = isinstance(strategy, getattr(sys.modules.get("nemo_datastep.lightning.stepping"), "StepStrategy", ()))
         replica = strategy.topology.tp * strategy.topology.pp * strategy.topology.cp if ours else 1  # type: ignore[union-attr]
         world = _world_size(options, strategy.topology.world_size if ours else 1)  # type: ignore[union-attr]
         self._dp_size, dp_rank = max(world // replica, 1), self._request.dp_rank
@@ -93,7 +91,7 @@ class _Watch:
             set_too_late = "data_step" in inspect.unwrap(module.configure_model).__code__.co_names
             step = _unknown_step if set_too_late else data_step_of(module)
             self._finish(
-                Found(batches, "MegatronStrategy", strategy.topology, step, strategy.checks, in_lightning=True)
+                Found(batches, type(strategy).__name__, strategy.topology, step, strategy.checks, in_lightning=True)
             )
 
         vars(strategy).update(setup=setup, load_model_state_dict=lambda *_, **__: None)

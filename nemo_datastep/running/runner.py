@@ -12,21 +12,16 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import DistributedDataParallelConfig
 from torch import Tensor
 
 from nemo_datastep.errors import BatchError
 from nemo_datastep.feed.checks import Checks, compare_marks
 from nemo_datastep.feed.source import Marks
 from nemo_datastep.feed.steps import TrainStep
-from nemo_datastep.feed.world import World, on_every_rank
-from nemo_datastep.megatron import state
-from nemo_datastep.megatron.adapt import adapt, check_chunks
-from nemo_datastep.megatron.chunks import Chunk
-from nemo_datastep.megatron.loss import no_loss
-from nemo_datastep.megatron.microbatches import DataStepFn, Forward, Microbatch, Prepared, prepare
-from nemo_datastep.megatron.schedule import Schedule
-from nemo_datastep.megatron.shapes import PipelineShapes
+from nemo_datastep.feed.world import on_every_rank
+from nemo_datastep.running.backend import Backend
+from nemo_datastep.running.loss import no_loss
+from nemo_datastep.running.microbatches import DataStepFn, Forward, Microbatch, Prepared, prepare
 from nemo_datastep.step import tree
 from nemo_datastep.step.data_step import is_pure
 from nemo_datastep.step.own_move import runs_users_code
@@ -48,7 +43,7 @@ class Opened:
     flags: list[int]
     to_lend: object  # this rank's first item, for ranks that have none for their fillers
     any_borrows: bool
-    shapes: list[int]
+    maxima: list[int]  # of the backend's proposal
 
 
 @dataclass(frozen=True)
@@ -63,28 +58,12 @@ class Outcome:
 
 
 class Runner:
-    def __init__(
-        self,
-        chunks: Sequence[Chunk],
-        data_step: DataStepFn,
-        checks: Checks,
-        ddp_config: DistributedDataParallelConfig | None,
-        trainable: bool,
-    ) -> None:
-        on_gpu = torch.cuda.is_available()
-        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-        check_chunks(chunks, step_cuts=getattr(data_step, "split", "zigzag") is not None)
-        for chunk in chunks:
-            adapt(chunk, self.device)
-        self.ranks = [dataclasses.replace(state.rank_of(chunk), device=str(self.device)) for chunk in chunks]
-        self.world, self._data_step = World(self.ranks[0]), data_step
-        ddp_config = ddp_config or DistributedDataParallelConfig(grad_reduce_in_fp32=True)
-        self._schedule = Schedule(chunks, self.world, ddp_config if trainable else None)
-        self.ddp, self._parameters = self._schedule.ddp, [p for chunk in chunks for p in chunk.parameters()]
-        self._shapes = {training: PipelineShapes(chunks[0]) for training in (False, True)}
-        vocab_size = checks.vocab_size or getattr(chunks[0], "vocab_size", None)
+    def __init__(self, backend: Backend, data_step: DataStepFn, checks: Checks) -> None:
+        self.backend, self._data_step = backend, data_step
+        self.world, self.ranks, self.device = backend.world, backend.ranks, backend.device
+        vocab_size = checks.vocab_size or backend.vocab_size
         self._checks = dataclasses.replace(checks, vocab_size=vocab_size)
-        self._copy_stream = torch.cuda.Stream() if on_gpu else None
+        self._copy_stream = torch.cuda.Stream() if self.device.type == "cuda" else None
         self._ahead: WeakKeyDictionary[TrainStep, tuple[str | None, Prepared | None]] = WeakKeyDictionary()
         self.left_out = self._left_out_in_a_row = 0
 
@@ -115,17 +94,17 @@ class Runner:
         rank, count = self.world.rank, len(step.batches)
         most, negated_least = [0] * rank.topology.dp, [-(2**31)] * rank.topology.dp
         most[rank.dp], negated_least[rank.dp] = count, -count
-        borrows = not count and self._schedule.stages[0].filler.microbatch is None
-        parts = [[borrows], flags, self._shapes[torch.is_grad_enabled()].proposal(prepared), most, negated_least]
+        borrows = not count and self.backend.fillers[0].microbatch is None
+        parts = [[borrows], flags, self.backend.proposal(prepared), most, negated_least]
         agreed = iter(self.world.agree(prepared.error, *(number for part in parts for number in part)))
-        (any_borrows,), flags, shapes, most, negated_least = ([next(agreed) for _ in part] for part in parts)
+        (any_borrows,), flags, maxima, most, negated_least = ([next(agreed) for _ in part] for part in parts)
         if most != [-least for least in negated_least]:
             message = "TP, PP and CP peers have different numbers of microbatches. Shard the data by DP rank only."
             raise on_every_rank(BatchError(message))
         if not any(most):
             self.world.agree(step.ran_dry)
             raise StopIteration
-        return Opened(step, where, prepared, most, flags, next(iter(items[0]), None), bool(any_borrows), shapes)
+        return Opened(step, where, prepared, most, flags, next(iter(items[0]), None), bool(any_borrows), maxima)
 
     def compare_ranks(self, opened: Opened, steps_compared: int, marks: Callable[[int], Marks] | None = None) -> None:
         checks = self._checks
@@ -135,10 +114,8 @@ class Runner:
             checks.compare_ranks(opened.step.batches, opened.step.repeats, opened.where, self.world)
 
     def run(self, opened: Opened, forward: Forward, loss: Loss | None, flag: Callable[[], bool] = bool) -> Outcome:
-        """Unless gradients are off, it leaves the mean loss's in each `main_grad`. Without `loss`, it keeps outputs."""
-        training, prepared, outputs = torch.is_grad_enabled(), opened.prepared, []
-        if training and not self.ddp:
-            raise RuntimeError("This MegatronParallel has trainable=False. Call it under torch.no_grad().")
+        """Unless gradients are off, it leaves those of the mean loss. Without `loss`, it keeps outputs."""
+        prepared, outputs = opened.prepared, []
         sums: list[Tensor] = []
 
         def finish(output: object, microbatch: Microbatch) -> Tensor:
@@ -155,23 +132,16 @@ class Runner:
 
         if opened.any_borrows:
             self._lend(opened)
-        if training:
-            for parameter in self._parameters:
-                parameter.grad = None
-            for replica in self.ddp:
-                replica.zero_grad_buffer()
         for scope in prepared.scopes:
             scope.defers = True
         prepared.wait()
-        slots, shapes = self._schedule.slots_for(max(opened.counts)), self._shapes[training]
-        shapes.settle(opened.shapes, idles=min(opened.counts) < slots)
-        self._schedule.run(prepared, slots, shapes, forward, finish)
+        self.backend.run(prepared, opened.counts, opened.maxima, forward, finish)
         refusal = next((scope.refusal for scope in prepared.scopes if scope.refusal), None)
         return self._sum_up(sums, refusal, flag(), outputs)
 
     def gradients_are_finite(self) -> bool:
         """On all ranks, as the optimizer would now take them."""
-        norm = self._norm(getattr(parameter, "main_param", parameter).grad for parameter in self._parameters)
+        norm = self._norm(self.backend.gradients_for_the_update())
         dist.all_reduce(norm)
         return bool(norm.isfinite())
 
@@ -202,18 +172,18 @@ class Runner:
 
     def _lend(self, opened: Opened) -> None:
         """Give the ranks that have never had a batch one for their fillers."""
-        world, stages, lent = self.world, self._schedule.stages, b""
+        world, fillers, lent = self.world, self.backend.fillers, b""
         with world.together():
             if world.speaks_for_replica and world.rank.dp == next(dp for dp, n in enumerate(opened.counts) if n):
                 lent = pickle.dumps(opened.to_lend)
         lent = max(world.gather(lent))
         with world.together():
-            if not opened.step.batches and stages[0].filler.microbatch is None:
-                borrowed = prepare(self._data_step, [[pickle.loads(lent)]] * len(stages), self.ranks, seed=0)
+            if not opened.step.batches and fillers[0].microbatch is None:
+                borrowed = prepare(self._data_step, [[pickle.loads(lent)]] * len(fillers), self.ranks, seed=0)
                 if borrowed.error is not None:
                     raise borrowed.error
-                for stage, (microbatch,) in zip(stages, borrowed.by_chunk, strict=True):
-                    stage.filler.microbatch = microbatch
+                for filler, (microbatch,) in zip(fillers, borrowed.by_chunk, strict=True):
+                    filler.microbatch = microbatch
 
     def _sum_up(self, sums: list[Tensor], refusal: Exception | None, flag: bool, outputs: list[object]) -> Outcome:
         """One sum on the device carries the loss, and all that is known only after the schedule."""
@@ -222,15 +192,15 @@ class Runner:
         if sums and not self.world.rank.tp:  # TP peers hold the same loss
             totals[:2] = torch.stack([part.to(totals).reshape(()) for part in sums]).view(-1, 2).sum(0)
         if training:
-            totals[2] = self._norm(b.grad_data for r in self.ddp for b in (*r.buffers, *r.expert_parallel_buffers))
+            totals[2] = self._norm(self.backend.gradients())
         totals[3], totals[4] = refusal is not None, flag
         dist.all_reduce(totals)
         _, count, norm, is_refused, flag = totals.tolist()
         if is_refused:
             self.world.agree(refusal)
         scale = totals[1].reciprocal() if count > 0 else totals[1] * 0
-        for replica in self.ddp if training else ():
-            replica.scale_gradients(scale.float())
+        if training:
+            self.backend.scale_gradients(scale.float())
         return Outcome((totals[0] * scale).float(), count, norm < float("inf"), outputs, bool(flag))
 
     def _norm(self, gradients: Iterable[Tensor | None]) -> Tensor:

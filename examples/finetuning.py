@@ -1,0 +1,80 @@
+"""What the fine-tuning examples share: their flags, their data and their Trainer."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import lightning as L
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.loggers import CSVLogger
+
+from nemo_datastep import BatchError, LayoutError, PackedLoader, ResumeError
+from nemo_datastep.transformers import read_samples
+from nemo_datastep.transformers.folder import check_replaceable
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def parse_flags(description, axes):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", required=True, help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument(
+        "--data", required=True, type=Path, help="JSON lines of messages, text, or input_ids and labels"
+    )
+    parser.add_argument("--out", required=True, type=Path, help="the folder for the trained model")
+    parser.add_argument("--log-dir", type=Path, default=Path("logs"), help="for metrics.csv and checkpoints")
+    parser.add_argument("--steps", type=positive, default=20, help="optimizer steps in total")
+    parser.add_argument("--samples-per-step", type=positive, default=8)
+    parser.add_argument("--max-tokens", type=positive, default=3072, help="in a packed row; a multiple of 2 x --cp")
+    parser.add_argument("--lr", type=float, default=2e-5)
+    for axis in axes:
+        parser.add_argument(f"--{axis}", type=positive, default=1)
+    parser.add_argument("--resume", action="store_true", help="go on from the newest checkpoint in --log-dir")
+    args = parser.parse_args()
+    args.layout = {axis: getattr(args, axis) for axis in axes}
+    if args.out.resolve() == Path(args.model).resolve():
+        parser.error("--out would replace --model. Choose another folder")
+    check_replaceable(args.out)
+    saved = sorted(args.log_dir.glob("**/checkpoints/*.ckpt"), key=lambda path: path.stat().st_mtime)
+    if args.resume and not saved:
+        parser.error(f"there is no checkpoint in {args.log_dir} to resume from")
+    args.checkpoint = saved[-1] if args.resume else None
+    return args
+
+
+def fit(module, strategy, args):
+    L.seed_everything(0, verbose=False)
+    samples = read_samples(args.data, args.model, args.max_tokens)
+    processes = strategy.topology.world_size
+    on_gpus = torch.cuda.device_count() >= processes
+    trainer = L.Trainer(
+        strategy=strategy,
+        accelerator="cuda" if on_gpus else "cpu",
+        devices=processes,
+        precision="bf16-mixed" if on_gpus else "32-true",
+        max_steps=args.steps,
+        logger=CSVLogger(args.log_dir, name=""),
+        log_every_n_steps=1,
+        # The data may be a step or two long, and a save after each pass would take longer than the training.
+        callbacks=[ModelCheckpoint(every_n_train_steps=500), SaveAtTheEnd(), TQDMProgressBar()],
+        enable_model_summary=False,
+    )
+    loader = PackedLoader(samples, max_tokens=args.max_tokens, samples_per_step=args.samples_per_step)
+    trainer.fit(module, loader, ckpt_path=args.checkpoint)
+
+
+class SaveAtTheEnd(L.Callback):
+    def on_train_end(self, trainer, _):
+        trainer.save_checkpoint(Path(trainer.checkpoint_callback.dirpath, "last.ckpt"))
+
+
+def run(main):
+    try:
+        main()
+    except (BatchError, LayoutError, ResumeError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,1 @@
+"""One step of microbatches, whatever runs the model."""

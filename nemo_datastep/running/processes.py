@@ -1,0 +1,23 @@
+"""Fit a layout to the processes of a run."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+
+from nemo_datastep.errors import LayoutError
+from nemo_datastep.topology import Topology
+
+TIMEOUT = timedelta(minutes=30)
+
+
+def fit_topology(world_size: int, tp: int, pp: int, cp: int, dp: int | None, vp: int) -> Topology:
+    """The layout on `world_size` processes. Without `dp`, data parallelism takes what is left."""
+    topology = Topology(tp, pp, cp, 1 if dp is None else dp, vp)
+    need = topology.world_size
+    if world_size % need or (dp is not None and world_size != need):
+        sizes = f"tp={tp} x pp={pp} x cp={cp}" + ("" if dp is None else f" x dp={dp}")
+        raise LayoutError(
+            f"{sizes} needs {'a multiple of ' if dp is None else ''}{need} processes, and this run has "
+            f"{world_size}. Change the layout, or the number of devices or nodes."
+        )
+    return Topology(tp, pp, cp, world_size // (tp * pp * cp), vp)

@@ -1,0 +1,44 @@
+"""Write a model that FSDP2 shards as a folder that transformers loads."""
+
+from __future__ import annotations
+
+import copy
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+from nemo_datastep import live
+from nemo_datastep.feed.world import World
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+def save_sharded(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
+    """In the dtype of the folder that it came from, with that one's tokenizer and settings. All ranks must call.
+
+    Rank 0 holds the whole model on the host meanwhile.
+    """
+    from transformers import AutoModelForCausalLM
+
+    from nemo_datastep.transformers import folder as folders
+
+    world, source = World(live.current_rank()), folders.local_folder(model.name_or_path)
+    dtype = next(dtype for dtype in folders.stored_dtypes(source).values() if dtype.is_floating_point)
+    weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+    with folders.replacing(Path(folder), source, world) as draft:
+        if world.is_first:
+            with torch.device("meta"):
+                empty = AutoModelForCausalLM.from_config(
+                    copy.deepcopy(model.config), dtype=dtype, attn_implementation="eager"
+                )
+            empty.generation_config = model.generation_config
+            kept = {
+                name: value for name, value in weights.items() if name not in tied and isinstance(value, torch.Tensor)
+            }
+            cast = {name: value.to(dtype) if value.is_floating_point() else value for name, value in kept.items()}
+            empty.save_pretrained(draft, state_dict=cast)
