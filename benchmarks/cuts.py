@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import peers
 from benchmarks.timing import interleaved, ratio, spread, table
-from nemo_datastep import Topology, default_data_step
+from nemo_datastep import DataStep, Topology, default_data_step
 from nemo_datastep.step import move, tree
 from nemo_datastep.step.names import signature
 
@@ -22,8 +22,9 @@ CP_RANK = 1
 
 
 def contenders(rank, mesh, example):
+    own_step = DataStep()  # a step remembers its last rank, and a process has but one
     found = {
-        "ours": lambda batch: default_data_step(iter([batch]), rank=rank),
+        "ours": lambda batch: own_step(iter([batch]), rank=rank),
         "ours, rank from `parallel_state`": lambda batch: default_data_step(iter([batch])),
     }
     if "cu_seqlens" in example:

@@ -63,6 +63,35 @@ def test_a_tool_call_is_trained_on(tokenizer):
     assert trained(tokenizer, tokenize_chat(tokenizer, chat)) == ['["f"]<|end|>']
 
 
+def test_a_tool_call_is_located_where_only_the_last_turn_thinks(tokenizer):
+    thinks = "{{ '<think></think>' if loop.last and m.role == 'assistant' }}{{ m.content }}"
+    tokenizer.chat_template = CHATML.replace("{{ m.content }}", thinks) + PROMPT
+    call = {"role": "assistant", "content": "", "tool_calls": ["f"]}
+    chat = [CHAT[1], call, {"role": "tool", "content": "1"}, CHAT[2]]
+    assert trained(tokenizer, tokenize_chat(tokenizer, chat)) == ['["f"]<|end|>', "<think></think>yes<|end|>"]
+
+
+def test_a_turn_of_weight_0_is_not_trained_on(tokenizer):
+    tokenizer.chat_template = CHATML + PROMPT
+    assert trained(tokenizer, tokenize_chat(tokenizer, [*CHAT[:4], CHAT[4] | {"weight": 0}])) == ["yes<|end|>"]
+
+
+@pytest.mark.parametrize(
+    ("body", "answer", "message"),
+    [
+        ("{{ m.content }}<|end|>", {"tool_calls": ["f"]}, "leaves out the 'tool_calls'"),
+        ("<|start|>{{ m.role }} {{ m.content }}", {}, "would never stop"),
+        ("{{ m.content }}<|end|>", {"content": [{"text": "a"}]}, "that is a string"),
+        ("{{ m.content }}<|end|>", {"role": "Assistant"}, "the role 'Assistant'"),
+        ("{{ raise_exception('no system turn') }}", {}, "cannot write this chat: no system turn"),
+    ],
+)
+def test_a_chat_that_would_teach_something_else_is_refused(tokenizer, body, answer, message):
+    tokenizer.chat_template = EACH % body
+    with pytest.raises(BatchError, match=message):
+        tokenize_chat(tokenizer, [*CHAT[:4], CHAT[4] | answer])
+
+
 @pytest.mark.parametrize("body", ["{{ m.role }}", "{{ m.content }}{{ m.content }}", "{{ m.content | upper }}"])
 def test_a_template_whose_turns_cannot_be_located_is_refused(tokenizer, body):
     tokenizer.chat_template = EACH % body
@@ -78,7 +107,12 @@ def folder(tokenizer, tmp_path_factory):
     return path
 
 
-LINES = [{"messages": CHAT}, {"text": "one\u2028two"}, {"input_ids": [1, 2], "labels": [-100, 2]}, {"input_ids": [3]}]
+LINES = [
+    {"messages": CHAT},
+    {"text": "one\u2028two"},
+    {"input_ids": [1, 2], "labels": [-100, 2]},
+    {"input_ids": [3], "labels": None, "messages": None},
+]
 
 
 def test_a_file_as_windows_saves_it_gives_each_kind_of_line(tmp_path, folder, tokenizer):
@@ -99,6 +133,7 @@ def test_a_file_as_windows_saves_it_gives_each_kind_of_line(tmp_path, folder, to
         ('{"messages": ["a"]}', "a list of messages"),
         ('{"messages": [{"role": "user", "content": "a"}, {"role": "assistant"}]}', "has no 'content'"),
         ('{"input_ids": [1, 2], "labels": [1]}', "lists of one length"),
+        ('{"input_ids": [1, 2], "completion_mask": [0, 1]}', "'completion_mask' hides tokens"),
         ('{"input_ids": [1, 99999]}', "holds 99999"),
         ('{"input_ids": [1, 2.5]}', "holds 2.5"),
         (json.dumps({"input_ids": [1] * 99}), "99 tokens, more than the 64"),
@@ -108,6 +143,13 @@ def test_a_bad_line_is_an_error_with_its_number(tmp_path, folder, line, message)
     (tmp_path / "data.jsonl").write_text(f'{{"input_ids": [1]}}\n\n{line}\n')
     with pytest.raises(BatchError, match=f"data.jsonl, line 3.*{message}"):
         read_samples(tmp_path / "data.jsonl", folder, max_tokens=64)
+
+
+def test_a_sample_beyond_a_table_of_positions_is_refused(tmp_path):
+    transformers.GPT2Config(n_positions=2).save_pretrained(tmp_path)
+    (tmp_path / "data.jsonl").write_text('{"input_ids": [1, 2, 3]}')
+    with pytest.raises(BatchError, match="line 1: It has 3 tokens, and the model only 2 positions"):
+        read_samples(tmp_path / "data.jsonl", tmp_path)
 
 
 def test_a_text_without_a_tokenizer_and_another_encoding_are_refused(tmp_path):

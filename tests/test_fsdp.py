@@ -153,6 +153,9 @@ def test_the_example_trains_resumes_and_writes_a_model_in_the_sources_dtype(tmp_
     [
         ("Gemma2", {}, "attn_logit_softcapping"),
         ("Llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
+        ("Llama", {"is_causal": False}, "is_causal=False"),
+        ("Roberta", {"is_decoder": True}, "positions that do not start at 0"),
+        ("Llama4Text", {"attention_chunk_size": None, "num_local_experts": 2}, "attn_temperature_tuning"),
         ("Mamba", {}, "MambaForCausalLM has"),
         ("GptOss", {"num_local_experts": 4}, "attention sinks"),
         ("Bloom", {}, "BloomForCausalLM has"),

@@ -62,6 +62,9 @@ class Accumulation:
             zero = no_loss(filler.outputs(forward))
             if training:
                 zero.backward()
+        for module in self._model.modules() if not training else ():
+            if isinstance(module, FSDPModule):  # only a backward pass would free the gathered parameters
+                module.reshard()
 
     def gradients(self) -> Iterator[Tensor]:
         return (p.grad.to_local() for p in self._holder.parameters() if isinstance(p.grad, DTensor))

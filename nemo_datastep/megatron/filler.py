@@ -14,6 +14,7 @@ from nemo_datastep.megatron.gpt import gpt_forward_step
 from nemo_datastep.running.filler import Call, Filler
 from nemo_datastep.running.loss import no_loss
 from nemo_datastep.running.microbatches import Forward, Microbatch
+from nemo_datastep.step import names
 from nemo_datastep.step.share import Share
 
 
@@ -49,4 +50,4 @@ class StageFiller(Filler):
 
 def _without_targets(_: Chunk, args: tuple[object, ...], kwargs: dict[str, object]) -> Call:
     labels = kwargs.get("labels", args[4] if len(args) > 4 else None)
-    return args, kwargs | ({"loss_mask": torch.zeros_like(labels).float()} if isinstance(labels, Tensor) else {})
+    return args, kwargs | ({names.WEIGHTS: torch.zeros_like(labels).float()} if isinstance(labels, Tensor) else {})

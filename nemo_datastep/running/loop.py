@@ -34,6 +34,14 @@ class StepModule(nn.Module):
         own = OwnRandomness(mix(run_seed(), "dropout", rank.pp, rank.cp, rank.dp), watched=False)
         self._randomness = nullcontext() if backend.device.type == "cuda" else own
 
+    @property
+    def data_step(self) -> DataStepFn:
+        return self._runner.data_step
+
+    @data_step.setter
+    def data_step(self, step: DataStepFn) -> None:
+        self._runner.data_step = step
+
     def forward(self, data: Data, microbatches: int = 1) -> Tensor:
         """Run up to `microbatches` batches from one iterator, or from one for each chunk.
 

@@ -59,7 +59,7 @@ class Outcome:
 
 class Runner:
     def __init__(self, backend: Backend, data_step: DataStepFn, checks: Checks) -> None:
-        self.backend, self._data_step = backend, data_step
+        self.backend, self.data_step = backend, data_step
         self.world, self.ranks, self.device = backend.world, backend.ranks, backend.device
         vocab_size = checks.vocab_size or backend.vocab_size
         self._checks = dataclasses.replace(checks, vocab_size=vocab_size)
@@ -73,9 +73,9 @@ class Runner:
         on_host = all(getattr(v, "is_cpu", True) for batch in step.batches for v in tree.leaves(batch).values())
         if on_host and not step.is_skipped:
             bad_value, prepared = self._checks.bad_value(step.batches, self.world.rank), None
-            if is_pure(self._data_step) and not any(map(runs_users_code, step.batches)):
+            if is_pure(self.data_step) and not any(map(runs_users_code, step.batches)):
                 items = [[(batch, 0, 0) for batch in step.batches]] * len(self.ranks)
-                prepared = prepare(self._data_step, items, self.ranks, stream=self._copy_stream)
+                prepared = prepare(self.data_step, items, self.ranks, stream=self._copy_stream)
             self._ahead[step] = bad_value, prepared
 
     def open(
@@ -168,7 +168,7 @@ class Runner:
             return Prepared(error=error)
         if bad_value:
             return Prepared(error=BatchError(f"{where}: {bad_value}"))
-        return prepared or prepare(self._data_step, [*items] * (len(self.ranks) // len(items)), self.ranks, seed=seed)
+        return prepared or prepare(self.data_step, [*items] * (len(self.ranks) // len(items)), self.ranks, seed=seed)
 
     def _lend(self, opened: Opened) -> None:
         """Give the ranks that have never had a batch one for their fillers."""
@@ -179,7 +179,7 @@ class Runner:
         lent = max(world.gather(lent))
         with world.together():
             if not opened.step.batches and fillers[0].microbatch is None:
-                borrowed = prepare(self._data_step, [[pickle.loads(lent)]] * len(fillers), self.ranks, seed=0)
+                borrowed = prepare(self.data_step, [[pickle.loads(lent)]] * len(fillers), self.ranks, seed=0)
                 if borrowed.error is not None:
                     raise borrowed.error
                 for filler, (microbatch,) in zip(fillers, borrowed.by_chunk, strict=True):

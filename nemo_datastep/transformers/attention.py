@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 NAME = "nemo_datastep"
 _OWN_IMPLEMENTATIONS = ("eager", "sdpa", "flash_attention", "flex_attention", "paged|", "kernels-")
 _LAYER_TYPES = ("full_attention", "sliding_attention")
-_SETTINGS = ("is_encoder_decoder", "add_cross_attention", "attn_logit_softcapping", "alibi", "output_router_logits")
+_SETTINGS = (
+    *("is_encoder_decoder", "add_cross_attention", "attn_logit_softcapping", "alibi", "output_router_logits"),
+    *("attn_temperature_tuning", "use_bidirectional_attention"),
+)
 _ARGUMENTS = ("softcap", "s_aux", "position_bias", "head_mask")
 
 
@@ -72,7 +75,11 @@ def _unserved(model: PreTrainedModel) -> Iterator[str]:
     for own in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         if (kind := own.get("rope_type")) in ("dynamic", "longrope"):
             yield f"rope_type '{kind}', which changes with the longest sample beside it"
+    if getattr(config, "is_causal", True) is False:
+        yield "is_causal=False"
     for name, module in model.named_modules():
+        if hasattr(module, "create_position_ids_from_input_ids"):
+            yield "positions that do not start at 0"
         if isinstance(module, (nn.Conv1d, nn.RNNBase)):
             yield f"'{name}', which mixes tokens outside attention"
         if getattr(module, "sinks", None) is not None:
@@ -103,11 +110,14 @@ def _attention(
     if packing is None:
         raise LayoutError(
             "This model has packed attention, so run it with causal_lm_step(model, batch). To call it yourself, or to "
-            "generate: model.set_attn_implementation('sdpa')."
+            "generate: model.set_attn_implementation('sdpa'). If you did use causal_lm_step, the model passes no "
+            f"arguments on to its {type(module).__name__}, and cannot be served."
         )
     others["a mask of its own"] = attention_mask
     if unserved := [name for name in (*_ARGUMENTS, "a mask of its own") if others.get(name) is not None]:
         raise _refusal(type(module).__name__, unserved[0])
+    if others.get("is_causal") is False:
+        raise _refusal(type(module).__name__, "is_causal=False")
     if sliding_window is None and _slides(module):
         raise _refusal(type(module).__name__, "a sliding window that only its mask knows")
     packing.calls += 1

@@ -35,13 +35,13 @@ def causal_lm_step(model: PreTrainedModel, batch: Mapping[str, object]) -> Tenso
     if problem := part.fault or problem or (None if labels is None else share.targets.objection):
         refuse(problem)
     packing = Packing(documents, live.cp_group() if live.current_rank().topology.cp > 1 else None)
-    inputs = {"input_ids": tokens, "position_ids": share.positions(), "use_cache": False, "packing": packing}
+    inputs = {"position_ids": share.positions(), "use_cache": False, "packing": packing}
     weights, targets = share.weights(labels), labels
     if weights is not None and labels is not None and len(tokens) == 1 and _can_keep_some_logits(type(model).forward):
         # Most of a chat is prompt, and the vocabulary makes logits the largest tensor.
         inputs["logits_to_keep"] = kept = weights[0].nonzero()[:, 0]
         weights, targets = weights[:, kept], labels[:, kept]
-    logits = model(**inputs).logits
+    logits = model(tokens, **inputs).logits
     if packing.calls < getattr(model.config, "num_hidden_layers", 1):
         raise LayoutError(
             f"Only {packing.calls} of {type(model).__name__}'s layers use attention that can be replaced."

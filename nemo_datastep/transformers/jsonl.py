@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +18,7 @@ from nemo_datastep.step.field import IGNORE_INDEX
 from nemo_datastep.transformers.chat import tokenize_chat
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 _IDS = names.HUGGING_FACE_IDS
 _FORMS = f'{{"messages": [...]}}, {{"text": "..."}} or {{"{_IDS}": [...], "labels": [...]}}'
@@ -30,23 +31,22 @@ def read_samples(
 
     `model` is a name or a folder. Its tokenizer is loaded only if a line needs it. A text gets an end token.
     """
-    from jinja2 import TemplateError
     from transformers import AutoConfig
 
-    vocab_size = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config().vocab_size
+    config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
     tokenizer, samples = functools.cache(functools.partial(_load_tokenizer, model)), []
-    try:
-        lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeError as error:
-        raise BatchError(f"{path} is not UTF-8 text ({error}). Save it as that.") from error
-    for number, line in enumerate(lines, 1):
+    for number, raw in enumerate(Path(path).read_bytes().splitlines(), 1):
+        where = f"{path}, line {number}"
         try:
-            if line.strip():
-                samples.append(_checked(_tokenized(json.loads(line), tokenizer), vocab_size, max_tokens))
+            if (line := raw.decode("utf-8-sig")).strip():
+                samples.append(_checked(_tokenized(json.loads(line), tokenizer), config, max_tokens))
+        except UnicodeError as error:
+            raise BatchError(f"{where}, is not UTF-8 text ({error}). Save the file as that.") from error
         except json.JSONDecodeError as error:
-            raise BatchError(f"{path}, line {number}, is no JSON: {error.msg} at column {error.colno}.") from error
-        except (ValueError, TypeError, TemplateError) as error:
-            raise BatchError(f"{path}, line {number}: {error}") from error
+            problem = f"{error.msg} at column {error.colno}"
+            raise BatchError(f"{where}, is no JSON: {problem}. The file needs one whole object a line.") from error
+        except (ValueError, TypeError) as error:
+            raise BatchError(f"{where}: {error}") from error
     if not samples:
         raise BatchError(f"{path} has no samples. A line is {_FORMS}.")
     return samples
@@ -65,20 +65,23 @@ def _load_tokenizer(model: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
 
 
 def _tokenized(line: object, tokenizer: Callable[[], PreTrainedTokenizerBase]) -> dict[str, list[int]]:
-    match line:
-        case {names.HUGGING_FACE_IDS: list(ids)} if isinstance(line, dict):
-            if set(line.get("attention_mask") or [1]) != {1}:
-                raise BatchError("The sample is padded. Give its tokens alone.")
-            return {_IDS: ids, "labels": line.get("labels", ids)}
-        case {"messages": messages} if isinstance(line, dict):
-            return tokenize_chat(tokenizer(), messages, **{key: line[key] for key in ("tools",) if line.get(key)})
+    given = {key: value for key, value in line.items() if value is not None} if isinstance(line, dict) else {}
+    match given:
+        case {names.HUGGING_FACE_IDS: list(ids)}:
+            for key, values in given.items():
+                if "mask" in key and not all(value == 1 for value in values):
+                    raise BatchError(f"'{key}' hides tokens. Leave padding out, and give prompts the label -100.")
+            return {_IDS: ids, "labels": given.get("labels", ids)}
+        case {"messages": messages}:
+            return tokenize_chat(tokenizer(), messages, **{key: given[key] for key in ("tools",) if given.get(key)})
         case {"text": str(text)} if text:
             ids, end = tokenizer()(text)[_IDS], tokenizer().eos_token_id
             return dict.fromkeys((_IDS, "labels"), ids if end is None or ids[-1:] == [end] else [*ids, end])
     raise BatchError(f"A line must be {_FORMS}.")
 
 
-def _checked(sample: dict[str, list[int]], vocab_size: int, max_tokens: int | None) -> dict[str, np.ndarray]:
+def _checked(sample: dict[str, list[int]], config: PretrainedConfig, max_tokens: int | None) -> dict[str, np.ndarray]:
+    vocab_size = config.vocab_size
     for key, values in sample.items():
         if not isinstance(values, list) or not values or len(values) != len(sample[_IDS]):
             raise BatchError(f"'{_IDS}' and 'labels' must be lists of one length, and not empty.")
@@ -87,4 +90,7 @@ def _checked(sample: dict[str, list[int]], vocab_size: int, max_tokens: int | No
                 raise BatchError(f"'{key}' holds {value!r}, which is no token id of a vocabulary of {vocab_size}.")
     if max_tokens is not None and len(sample[_IDS]) > max_tokens:
         raise BatchError(f"It has {len(sample[_IDS])} tokens, more than the {max_tokens} of a row.")
+    rotates = any(getattr(config, name, None) for name in ("rope_parameters", "rope_theta"))
+    if not rotates and len(sample[_IDS]) > (positions := getattr(config, "max_position_embeddings", math.inf)):
+        raise BatchError(f"It has {len(sample[_IDS])} tokens, and the model only {positions} positions.")
     return {key: np.array(values, dtype=np.int32) for key, values in sample.items()}
