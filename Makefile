@@ -5,10 +5,14 @@ SIDE_BY_SIDE = --numprocesses 2 --dist loadfile
 PIP = -m pip install --quiet --disable-pip-version-check
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
-.PHONY: example test test-gpu test-nemo test-latest test-packaging lint bench
+.PHONY: example finetune test test-gpu test-nemo test-latest test-packaging lint bench
 
 example: .venv/ready
 	.venv/bin/python examples/train_gpt.py --pp 2 --cp 2
+
+finetune: .venv/ready
+	.venv/bin/python examples/finetune.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data examples/chats.jsonl \
+		--out tuned --steps 10 --lr 1e-4 --pp 2
 
 test: .venv/ready
 	.venv/bin/python -m pytest $(SIDE_BY_SIDE) $(PYTEST_ARGS)

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -47,7 +48,7 @@ def parse_flags(description, axes):
     return args
 
 
-def fit(module, strategy, args):
+def fit(module, strategy, args, make_loader=None):
     L.seed_everything(0, verbose=False)
     samples = read_samples(args.data, args.model, args.max_tokens)
     processes = strategy.topology.world_size
@@ -64,8 +65,8 @@ def fit(module, strategy, args):
         callbacks=[ModelCheckpoint(every_n_train_steps=500), SaveAtTheEnd(), TQDMProgressBar()],
         enable_model_summary=False,
     )
-    loader = PackedLoader(samples, max_tokens=args.max_tokens, samples_per_step=args.samples_per_step)
-    trainer.fit(module, loader, ckpt_path=args.checkpoint)
+    packed = partial(PackedLoader, max_tokens=args.max_tokens, samples_per_step=args.samples_per_step)
+    trainer.fit(module, (make_loader or packed)(samples), ckpt_path=args.checkpoint)
 
 
 class SaveAtTheEnd(L.Callback):

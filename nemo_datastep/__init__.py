@@ -38,6 +38,7 @@ __all__ = [  # noqa: F405
     "Topology",
     "current_rank",
     "default_data_step",
+    "document_sums",
     "gather_sequence",
     "next_batch",
     "packed_seq_params",

@@ -15,4 +15,5 @@ from nemo_datastep.step.data_step import DataStep, default_data_step, next_batch
 from nemo_datastep.step.field import Field
 from nemo_datastep.step.packed_params import packed_seq_params
 from nemo_datastep.step.sequence import gather_sequence, split_sequence
+from nemo_datastep.step.sums import document_sums
 from nemo_datastep.topology import Rank, Topology

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +40,7 @@ class Scope:
     running: the slots that `gpt_forward_step` ran the model on.
     defers: ranks will compare their `refusal` after the schedule, so it need not be raised inside.
     is_filler: it stands in for a batch that the rank lacks, and must count for nothing.
+    outputs: of the frozen models, on the last stage.
     """
 
     rank: Rank
@@ -48,6 +49,7 @@ class Scope:
     running: Part | None = None
     defers: bool = False
     is_filler: bool = False
+    outputs: dict[object, object] = field(default_factory=dict)
     refusal: Exception | None = None
 
 

@@ -18,6 +18,7 @@ class Topology:
     `fixed_shapes` says that the pipeline was told its shapes before it saw the batch, as NeMo does.
     The step then refuses to pad or merge rows, since the next stage would wait for another shape.
     `token_multiple` is what each rank's number of tokens must be a multiple of, such as 16 for FP8.
+    `ep` is over how many of the DP and CP ranks the experts are spread. It adds no ranks, and changes no batch.
     """
 
     tp: int = 1
@@ -29,9 +30,10 @@ class Topology:
     mtp_stage: int | None = None
     fixed_shapes: bool = False
     token_multiple: int = 1
+    ep: int = 1
 
     def __post_init__(self) -> None:
-        for axis in (*_AXES, "token_multiple"):
+        for axis in (*_AXES, "token_multiple", "ep"):
             size = getattr(self, axis)
             if not isinstance(size, int) or size < 1:
                 raise LayoutError(f"{axis} must be a whole number of 1 or more, not {size!r}.")

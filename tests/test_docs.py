@@ -6,7 +6,7 @@ import pytest
 from pages import PAGES, code_of, run_page
 from processes import on_ranks
 
-RANKS = {"training.md": 2, "transformers.md": 2}
+RANKS = {"training.md": 2, "transformers.md": 2, "finetuning.md": 2}
 WITH_CODE = [page for page in PAGES if code_of(page) and page.name != "nemo.md"]  # that one runs beside NeMo
 
 

@@ -25,6 +25,7 @@ from nemo_datastep.lightning.options import refuse
 from nemo_datastep.lightning.resuming import KEY, check_weights, upgraded
 from nemo_datastep.megatron import sharded
 from nemo_datastep.megatron.chunks import Chunk
+from nemo_datastep.megatron.optimizer import Updater
 
 _INDEX = "trainer.pt"
 # What pickles of NumPy's numbers and arrays name. Datasets' states often hold some.
@@ -42,7 +43,7 @@ def save(
     path: str | Path,
     checkpoint: dict[str, Any],
     chunks: list[Chunk],
-    optimizer: torch.optim.Optimizer | None,
+    updater: Updater | None,
     world: World,
 ) -> None:
     """Write Lightning's `checkpoint` with the shards. All ranks must call."""
@@ -57,15 +58,14 @@ def save(
                 raise FileExistsError(f"{target} exists and is no MegatronStrategy checkpoint. Choose another path.")
             shutil.rmtree(draft, ignore_errors=True)
             (draft / shards).mkdir(parents=True)
-    common = sharded.save(draft / shards, chunks, optimizer)
+    common = sharded.save(draft / shards, chunks, updater, world)
     names = world.gather(sorted(os.listdir(draft / shards)) if world.is_first else [])[0]
     with world.together():
         sums = {name: _checksum(draft / shards / name) for name in _own_part(names)}
-    everyone = world.gather_on_first((common, sums))
+    sums = {name: crc for own in world.gather_on_first(sums) for name, crc in own.items()}
     with world.together():
         if world.is_first:
-            extra = checkpoint[KEY] | {"shards": shards, "optimizer": _merged([common for common, _ in everyone])}
-            extra["sums"] = {name: crc for _, own in everyone for name, crc in own.items()}
+            extra = checkpoint[KEY] | {"shards": shards, "sums": sums, "optimizer": common}
             with (draft / _INDEX).open("wb") as file:
                 torch.save({**checkpoint, KEY: extra}, file)
                 file.flush()
@@ -83,14 +83,6 @@ def _checksum(path: Path) -> int:
         while block := file.read(2**24):
             crc = zlib.crc32(block, crc)
     return crc
-
-
-def _merged(commons: list[Any]) -> Any:
-    """A parameter group may be empty on some ranks, which then know nothing of its state."""
-    if commons[0] is None:
-        return None
-    by_group = zip(*(common["groups"] for common in commons), strict=True)
-    return {"groups": [max(views, key=lambda view: len(view["tensors"]) + len(view["scalars"])) for views in by_group]}
 
 
 def _publish(draft: Path, target: Path, shards: str) -> None:

@@ -81,7 +81,7 @@ class StepStrategy(ParallelStrategy):
         super().set_world_ranks()  # type: ignore[misc]
         # This first runs as the Trainer is built, so a misfit is one message, before any rank starts.
         size = self.topology
-        self.topology = fit_topology(self.world_size, size.tp, size.pp, size.cp, self._asked_dp, size.vp)
+        self.topology = fit_topology(self.world_size, size.tp, size.pp, size.cp, self._asked_dp, size.vp, size.ep)
 
     def setup_environment(self) -> None:
         trainer = self._module.trainer

@@ -25,6 +25,7 @@ from nemo_datastep.lightning.precision import MegatronPrecision
 from nemo_datastep.lightning.stepping import StepStrategy
 from nemo_datastep.megatron import cpu, sharded, state
 from nemo_datastep.megatron.chunks import Chunk, ModelChunks, as_list, running_rank, seeded_for_building
+from nemo_datastep.megatron.frozen import Frozen
 from nemo_datastep.megatron.schedule import Schedule
 from nemo_datastep.running.processes import TIMEOUT
 from nemo_datastep.topology import Topology
@@ -40,6 +41,8 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
     last stage per-token losses or (sum, count). Every Lightning counter and limit counts optimizer steps.
 
     dp: by default, whatever the devices leave. On the CPU, `devices="auto"` starts as many as needed.
+    ep: over how many of the DP and CP ranks the experts are spread. It adds no processes.
+    distributed_optimizer: divide AdamW's state among the DP and CP ranks.
     microbatches: loader batches in one optimizer step, on each DP rank. A number, or a function of the step.
     skip_steps: steps whose data is passed over, with no update.
     checks: what is checked in the batches, and when.
@@ -57,6 +60,8 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
         cp: int = 1,
         dp: int | None = None,
         vp: int = 1,
+        ep: int = 1,
+        distributed_optimizer: bool = False,
         microbatches: int | Callable[[int], int] = 1,
         skip_steps: Sequence[int] = (),
         checks: Checks | None = None,
@@ -66,10 +71,10 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
         timeout: timedelta = TIMEOUT,
     ) -> None:
         DDPStrategy.__init__(self, timeout=timeout)
-        size = Topology(tp, pp, cp, 1, vp)
+        size = Topology(tp, pp, cp, 1, vp, ep=ep)
         self.configure(size, dp, microbatches, skip_steps, checks, prefetch, resume_data, reuse_example_batch, timeout)
         self._trained_model: tuple[object, object] = (None, None)
-        self._shards = Path()
+        self._shards, self.distributed_optimizer = Path(), distributed_optimizer
 
     # Processes and groups
 
@@ -127,14 +132,19 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
         if self.accelerator is not None:
             self.accelerator.setup(trainer)
         self.model_to_device()
-        ddp_config = DistributedDataParallelConfig(grad_reduce_in_fp32=True) if fitting else None
-        self.run_steps_on(Schedule(self._chunks, options.cuts(module), ddp_config))
+        ddp_config = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=self.distributed_optimizer
+        )
+        frozen = [value for value in vars(module).values() if isinstance(value, Frozen)]
+        schedule = Schedule(self._chunks, options.cuts(module), ddp_config if fitting else None, frozen)
+        self.run_steps_on(schedule)
         if fitting:
             self._trained_model = module, model
             if trainer.checkpoint_callbacks:
                 sharded.check_names(self._chunks, self._world)
             self.setup_optimizers(trainer)
-            precision.adopt(self.optimizers[0], self._steps.allows_update)
+            precision.adopt(self.optimizers[0], schedule.ddp, self._steps.allows_update)
+            self._updater = precision.updater
 
     # Checkpoints
 
@@ -146,10 +156,10 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
         return {}  # it goes into the shards
 
     def write_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path) -> None:
-        optimizer = self.optimizers[0] if checkpoint.get("optimizer_states") else None
+        updater = self._updater if checkpoint.get("optimizer_states") else None
         checkpoint = checkpoint | {resuming.KEY: resuming.gathered(self.progress, self.metrics, self._world)}
         with self._on_this_device():  # it may be called after fit has returned
-            checkpoints.save(filepath, checkpoint, self._chunks, optimizer, self._world)
+            checkpoints.save(filepath, checkpoint, self._chunks, updater, self._world)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = False) -> dict[str, Any]:
         # Lightning 2.6 always says; 2.4 cannot, and itself loads anything.
@@ -167,7 +177,7 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         common = checkpoint[resuming.KEY]["optimizer"]
-        sharded.load_optimizer(self._shards, self._chunks, self.optimizers[0], common)
+        sharded.load_optimizer(self._shards, self._chunks, self._updater, common)
 
 
 def model_of(module: pl.LightningModule) -> tuple[str, nn.Module]:
@@ -176,7 +186,7 @@ def model_of(module: pl.LightningModule) -> tuple[str, nn.Module]:
     if len(found) != 1:
         raise ValueError(
             f"{type(module).__name__} must hold one Megatron model, and holds {len(found)}. Build it in "
-            "configure_model(): self.model = ModelChunks(build)."
+            "configure_model(): self.model = ModelChunks(build). A second one goes into Frozen(...)."
         )
     inside = {id(parameter) for chunk in as_list(found[0][1]) for parameter in chunk.parameters()}
     if outside := [name for name, p in module.named_parameters() if p.requires_grad and id(p) not in inside]:

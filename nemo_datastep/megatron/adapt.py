@@ -36,13 +36,17 @@ def check_chunks(chunks: Sequence[Chunk], step_cuts: bool) -> None:
         "pipeline_model_parallel_size": size.pp,
         "context_parallel_size": size.cp,
         "virtual_pipeline_model_parallel_size": vp,
-        "expert_model_parallel_size": 1,
+        "expert_model_parallel_size": state.expert_size(),
     }
     for chunk, (name, value) in itertools.product(chunks, wanted.items()):
         if (found := getattr(chunk.config, name) or 1) != value:
             raise LayoutError(
                 f"The model's config has {name}={found}, and this run has {value}. "
                 "transformer_config(...) fills the layout in."
+            )
+        if state.expert_size() > 1 and chunk.config.moe_token_dispatcher_type == "allgather":
+            raise LayoutError(
+                "Ranks differ in their numbers of tokens, so ep needs moe_token_dispatcher_type='alltoall'."
             )
         if chunk.config.fp16:
             raise ValueError("fp16 is not supported, since it needs loss scaling. Use bf16.")

@@ -19,7 +19,7 @@ from nemo_datastep.feed.randomness import OwnRandomness, mix, run_seed
 from nemo_datastep.megatron import compat, state
 from nemo_datastep.topology import Rank
 
-_UNEVEN_STAGES = (
+UNEVEN_STAGES = (
     "pipeline_model_parallel_layout",
     "num_layers_in_first_pipeline_stage",
     "num_layers_in_last_pipeline_stage",
@@ -66,13 +66,13 @@ def transformer_config(config_class: Any = TransformerConfig, **settings: Any) -
     """
     size, vp = running_rank().topology, state.virtual_size()
     layers, heads = settings.get("num_layers", 0), settings.get("num_attention_heads", 0)
-    if layers % (size.pp * vp) and not any(settings.get(name) for name in _UNEVEN_STAGES):
+    if layers % (size.pp * vp) and not any(settings.get(name) for name in UNEVEN_STAGES):
         stages = f"pp={size.pp}" + (f" x vp={vp}" if vp > 1 else "")
         raise LayoutError(f"The model's {layers} layers do not divide over {stages}. Change one of them.")
     if heads % size.tp:
         raise LayoutError(f"The model's {heads} attention heads do not divide over tp={size.tp}. Change one of them.")
     dtype = torch.bfloat16 if settings.get("bf16") else settings.get("params_dtype", torch.get_default_dtype())
-    layout = {
+    layout: dict[str, object] = {
         "tensor_model_parallel_size": size.tp,
         "pipeline_model_parallel_size": size.pp,
         "context_parallel_size": size.cp,
@@ -81,6 +81,11 @@ def transformer_config(config_class: Any = TransformerConfig, **settings: Any) -
         "pipeline_dtype": dtype,
         "bf16": dtype is torch.bfloat16,
     }
+    if (ep := state.expert_size()) > 1:
+        if (settings.get("num_moe_experts") or 1) % ep:
+            experts = settings.get("num_moe_experts") or "no"
+            raise LayoutError(f"The model has {experts} experts, which do not divide over ep={ep}. Change one of them.")
+        layout |= {"expert_model_parallel_size": ep, "moe_token_dispatcher_type": "alltoall"}
     return config_class(**layout | settings)
 
 

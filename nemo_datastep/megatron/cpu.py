@@ -5,12 +5,14 @@ They ask for "cuda" by name. Inside `stand_in()` such requests get the CPU; noth
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._dynamo import trace_rules
@@ -91,6 +93,12 @@ def _set_rng_state(state: Tensor, *_: Any, **__: Any) -> None:
     torch.set_rng_state(state)
 
 
+def _all_to_all(original: Callable[..., object], *args: object, **kwargs: Any) -> object:
+    # On a GPU the sizes reach it as arrays, after a copy to the host that is skipped here.
+    sizes = {name: value.tolist() for name, value in kwargs.items() if isinstance(value, (Tensor, np.ndarray))}
+    return original(*args, **kwargs | {name: value for name, value in sizes.items() if name.endswith("split_sizes")})
+
+
 def _not_about_rng(record: logging.LogRecord) -> bool:
     # Here the CPU's generator is the "GPU" one, so it is meant to change.
     return "CPU RNG state changed" not in str(record.msg)
@@ -137,6 +145,8 @@ def stand_in() -> Iterator[None]:
             patch.multiple(tracker, _get_cuda_rng_state=_get_rng_state, _set_cuda_rng_state=_set_rng_state)
         )
         stack.enter_context(cuda_is_cpu())
+        exchange = functools.partial(_all_to_all, torch.distributed.all_to_all_single)
+        stack.enter_context(patch.object(torch.distributed, "all_to_all_single", exchange))
         stack.enter_context(
             patch.multiple(torch.cuda, manual_seed=seed, get_rng_state=_get_rng_state, set_rng_state=_set_rng_state)
         )

@@ -16,11 +16,14 @@ from nemo_datastep.step.packed_params import params_for
 from nemo_datastep.step.share import Share, refuse
 
 
-def gpt_forward_step(model: nn.Module, batch: Mapping[str, Any]) -> Tensor | tuple[Tensor, Tensor]:
+def gpt_forward_step(
+    model: nn.Module, batch: Mapping[str, Any], *, per_token: bool = False
+) -> Tensor | tuple[Tensor, Tensor]:
     """Run one chunk of a `GPTModel` on a Megatron or Hugging Face batch, dense or packed.
 
     Before the last stage it returns activations. On the last it returns per-token losses, or logits if
     `labels` is absent or `None`. For unshifted labels, which it shifts, it returns (sum, count).
+    With `per_token`, it returns the weighted losses for any labels: 0 where nothing is trained on.
     """
     share = Share(batch)
     keys, tokens = share.keys, share.tensors.tokens
@@ -51,6 +54,8 @@ def gpt_forward_step(model: nn.Module, batch: Mapping[str, Any]) -> Tensor | tup
         return output
     if packed and rows > 1:
         output = output.reshape(rows, -1, *output.shape[2:])
+    if per_token and labels is not None and weights is not None:
+        return output.masked_fill(weights == 0, 0) * weights
     return output if labels is None or weights is None or share.targets.shifted else masked_sum(output, weights)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from nemo_datastep.feed.checks import Checks
 from nemo_datastep.megatron.chunks import as_list
+from nemo_datastep.megatron.frozen import Frozen
 from nemo_datastep.megatron.gpt import gpt_forward_step
 from nemo_datastep.megatron.schedule import Schedule
 from nemo_datastep.running.loop import ForwardStep, StepModule
@@ -25,6 +26,7 @@ class MegatronParallel(StepModule):
     forward_step(chunk, batch): activations; on the last stage, whatever `loss` takes.
     loss(output, batch): (sum, count). The step's loss is the sum of sums over the sum of counts.
     checks: what is checked in the batches.
+    frozen: further models, which run forward only.
 
     It sets what it relies on in the chunks' config: per-token loss, and stages that tell each other
     their shapes. `trainable=False` spares the gradient buffers. `ddp` holds the chunks as
@@ -41,10 +43,11 @@ class MegatronParallel(StepModule):
         checks: Checks | None = None,
         ddp_config: DistributedDataParallelConfig | None = None,
         trainable: bool = True,
+        frozen: Sequence[Frozen] = (),
     ) -> None:
         ddp_config = ddp_config or DistributedDataParallelConfig(grad_reduce_in_fp32=True)
         step_cuts = getattr(data_step, "split", "zigzag") is not None
-        schedule = Schedule(as_list(chunks), step_cuts, ddp_config if trainable else None)
+        schedule = Schedule(as_list(chunks), step_cuts, ddp_config if trainable else None, frozen)
         super().__init__(schedule, data_step, forward_step, loss, checks)
         self.chunks, self.ddp = nn.ModuleList(as_list(chunks)), schedule.ddp
 

@@ -30,7 +30,7 @@ def _rendezvous() -> tuple[dist.Store, int]:
 
 @contextmanager
 def parallel_run(
-    *, tp: int = 1, pp: int = 1, cp: int = 1, dp: int | None = None, vp: int = 1, cuda: bool | None = None
+    *, tp: int = 1, pp: int = 1, cp: int = 1, dp: int | None = None, vp: int = 1, ep: int = 1, cuda: bool | None = None
 ) -> Iterator[Rank]:
     """Set up megatron-core for a plain loop, under `torchrun` or in one process, and undo it afterwards.
 
@@ -38,7 +38,7 @@ def parallel_run(
     """
     cuda = torch.cuda.is_available() if cuda is None else cuda
     world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    topology = fit_topology(world_size, tp, pp, cp, dp, vp)
+    topology = fit_topology(world_size, tp, pp, cp, dp, vp, ep)
     with ExitStack() as stack:
         if cuda:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))

@@ -21,9 +21,11 @@ from nemo_datastep.megatron import compat, state
 from nemo_datastep.megatron.adapt import adapt, check_chunks
 from nemo_datastep.megatron.chunks import Chunk
 from nemo_datastep.megatron.filler import StageFiller
+from nemo_datastep.megatron.frozen import Frozen
 from nemo_datastep.megatron.shapes import PipelineShapes
 from nemo_datastep.megatron.tying import TiedEmbedding, tie
 from nemo_datastep.running.backend import Finish
+from nemo_datastep.running.loss import no_loss
 from nemo_datastep.running.microbatches import Forward, Microbatch, Prepared
 
 
@@ -50,7 +52,11 @@ class Schedule:
     """`ddp` is empty without a `ddp_config`, which spares the gradient buffers."""
 
     def __init__(
-        self, chunks: Sequence[Chunk], step_cuts: bool, ddp_config: DistributedDataParallelConfig | None
+        self,
+        chunks: Sequence[Chunk],
+        step_cuts: bool,
+        ddp_config: DistributedDataParallelConfig | None,
+        frozen: Sequence[Frozen] = (),
     ) -> None:
         if ddp_config is not None and ddp_config.overlap_param_gather:
             raise ValueError("overlap_param_gather is not supported: nothing would start the gather.")
@@ -65,6 +71,9 @@ class Schedule:
         self.fillers, self._size = [stage.filler for stage in self.stages], self.ranks[0].topology
         self._parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
         self._shapes = {training: PipelineShapes(chunks[0]) for training in (False, True)}
+        self._frozen = [(model, Schedule(model.chunks, step_cuts, None)) for model in frozen]
+        if self._tied and ddp_config and ddp_config.use_distributed_optimizer:
+            raise ValueError("The distributed optimizer does not serve multi-token prediction on a stage of its own.")
         self.ddp = [DistributedDataParallel(s.config, ddp_config, s) for s in self.stages] if ddp_config else []
         for replica in self.ddp:
             replica.broadcast_params()
@@ -80,7 +89,7 @@ class Schedule:
         return (one.grad_data for replica in self.ddp for one in (*replica.buffers, *replica.expert_parallel_buffers))
 
     def gradients_for_the_update(self) -> Iterator[Tensor | None]:
-        return (getattr(parameter, "main_param", parameter).grad for parameter in self._parameters)
+        return (_gradient_for_the_update(parameter) for parameter in self._parameters)
 
     def scale_gradients(self, scale: Tensor) -> None:
         for replica in self.ddp:
@@ -95,6 +104,8 @@ class Schedule:
             parameter.grad = None
         for replica in self.ddp if training else ():
             replica.zero_grad_buffer()
+        for model, schedule in self._frozen:
+            schedule._run_frozen(model, prepared, counts, self.fillers)
         slots, group = max(counts), self.stages[0].config.microbatch_group_size_per_vp_stage
         while self._size.vp > 1 and (slots < group or 0 < slots % group < self._size.pp):  # what interleaving demands
             slots += 1
@@ -138,6 +149,24 @@ class Schedule:
         finally:
             for stage in self.stages:
                 stage.config.variable_seq_lengths, stage.config.finalize_model_grads_func = True, None
+
+    @torch.no_grad()
+    def _run_frozen(self, model: Frozen, prepared: Prepared, counts: list[int], fillers: list[StageFiller]) -> None:
+        def keep(output: object, microbatch: Microbatch) -> Tensor:
+            microbatch.scope.outputs[model] = output
+            return no_loss(None)
+
+        for own, other in zip(self.fillers, fillers, strict=True):
+            own.microbatch = own.microbatch or other.microbatch
+        maxima = [0] * len(self.proposal(prepared))  # its stages tell each other their shapes
+        self.run(prepared, counts, maxima, lambda chunk, microbatch: model.step(chunk, microbatch.batch), keep)
+        for scope in prepared.scopes:
+            scope.running = None
+
+
+def _gradient_for_the_update(parameter: nn.Parameter) -> Tensor | None:
+    stepped = getattr(parameter, "main_param", parameter)
+    return getattr(parameter, "main_grad", None) if stepped is None or stepped.grad is None else stepped.grad
 
 
 def _reduce_gradients(tied: TiedEmbedding | None, chunks: list[nn.Module], _count: Tensor, **options: object) -> None:

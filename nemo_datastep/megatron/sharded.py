@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
@@ -16,12 +17,15 @@ from torch import Tensor
 from nemo_datastep.errors import LayoutError, ResumeError
 from nemo_datastep.feed.world import World, on_every_rank
 from nemo_datastep.megatron import compat
-from nemo_datastep.megatron.chunks import sharded_state
+from nemo_datastep.megatron.chunks import Chunk, sharded_state
+from nemo_datastep.megatron.optimizer import Part, Updater
 
 _MASTER = "fp32_param"
 
+Common = dict[str, Any]
 
-def check_names(chunks: list[Any], world: World) -> None:
+
+def check_names(chunks: list[Chunk], world: World) -> None:
     """Refuse at the start what megatron-core would refuse at the first save: one name for two parameters."""
     parts = [
         (shard.key, *map(int, shard.global_offset))
@@ -34,34 +38,71 @@ def check_names(chunks: list[Any], world: World) -> None:
         raise on_every_rank(LayoutError(message))
 
 
-def save(directory: Path, chunks: list[Any], optimizer: torch.optim.Optimizer | None) -> dict[str, Any] | None:
-    """Write the shards. Returns the part of the optimizer's state that is the same on all ranks."""
+def save(directory: Path, chunks: list[Chunk], updater: Updater | None, world: World) -> Common | None:
+    """Write the shards. Returns the part of the optimizer's state that is the same on all ranks.
+
+    That state is stored in the shapes of the parameters, so it loads with or without the distributed optimizer.
+    """
     shards: dict[str, Any] = {"model": _model_shards(chunks)}
     common = None
-    if optimizer is not None:
-        pairs = _pairs(chunks, optimizer, shards["model"])
+    if updater is not None:
+        with world.together():
+            own = _groups(updater)
+        # A parameter group may be empty on some ranks, which then know nothing of its state.
+        views = zip(*world.gather(own), strict=True)
+        common = {
+            "groups": [max(alike, key=lambda view: len(view["tensors"]) + len(view["scalars"])) for alike in views]
+        }
         shards["optimizer"] = {}
-        groups: list[dict[str, Any]] = [{"scalars": {}, "tensors": []} for _ in optimizer.param_groups]
-        for number, (group, stepped, shard) in enumerate(pairs):
-            tensors = {_MASTER: stepped.detach()} if stepped is not shard.data else {}
-            for name, value in optimizer.state.get(stepped, {}).items():
-                if not isinstance(value, Tensor) or value.ndim == 0:
-                    groups[group]["scalars"][name] = _on_host(value)
-                elif value.shape == stepped.shape:
-                    tensors[name] = value
-                else:
-                    raise ValueError(
-                        f"{type(optimizer).__name__} keeps '{name}' in another shape than its parameter, so it "
-                        "cannot be sharded. Use an elementwise optimizer, or save_weights_only=True."
-                    )
-            groups[group]["tensors"] = sorted({*groups[group]["tensors"], *tensors})
+        for number, (part, shard) in enumerate(_with_shards(updater, shards["model"])):
+            state = (
+                {} if part.stepped is None else {_MASTER: part.stepped, **updater.optimizer.state.get(part.stepped, {})}
+            )
+            tensors = {name: _whole(part, state.get(name)) for name in _names(part, common)}
             shards["optimizer"] |= _optimizer_shards(number, shard, tensors)
-        for saved, live in zip(groups, optimizer.param_groups, strict=True):
-            saved["settings"] = {name: _on_host(v) for name, v in live.items() if name not in ("params", "param_names")}
-        common = {"groups": groups}
     with compat.saving_in_this_process():
         dist_checkpointing.save(shards, str(directory))
     return common
+
+
+def _groups(updater: Updater) -> list[Common]:
+    optimizer, unsaved = updater.optimizer, ("params", "param_names")
+    settings = [
+        {name: _on_host(v) for name, v in live.items() if name not in unsaved} for live in optimizer.param_groups
+    ]
+    groups: list[Common] = [{"scalars": {}, "tensors": [], "settings": own} for own in settings]
+    for part in (part for part in updater.parts if part.stepped is not None):
+        assert part.stepped is not None
+        group, names = groups[part.group], [_MASTER] * part.has_master
+        for name, value in optimizer.state.get(part.stepped, {}).items():
+            if not isinstance(value, Tensor) or value.ndim == 0:
+                group["scalars"][name] = _on_host(value)
+            elif value.shape == part.stepped.shape:
+                names.append(name)
+            else:
+                raise ValueError(
+                    f"{type(optimizer).__name__} keeps '{name}' in another shape than its parameter, so it "
+                    "cannot be sharded. Use an elementwise optimizer, or save_weights_only=True."
+                )
+        group["tensors"] = sorted({*group["tensors"], *names})
+    return groups
+
+
+def _names(part: Part, common: Common) -> list[str]:
+    return [name for name in common["groups"][part.group]["tensors"] if name != _MASTER or part.has_master]
+
+
+def _whole(part: Part, own: Tensor | None) -> Tensor:
+    """Slices are joined on the host of the first rank that has the parameter, which is the one that writes it."""
+    if part.among is None and own is not None:
+        return own.detach()
+    whole = torch.zeros_like(part.parameter, dtype=torch.float32)
+    if own is not None:
+        part.own(whole).copy_(own.detach())
+    if part.among is None:
+        return whole
+    dist.reduce(whole, dist.get_global_rank(part.among, 0), group=part.among)
+    return whole.cpu() if part.among.rank() == 0 else torch.zeros((), device="cpu").expand(whole.shape)
 
 
 def _on_host(value: object) -> object:
@@ -69,7 +110,7 @@ def _on_host(value: object) -> object:
     return value.cpu() if isinstance(value, Tensor) else value
 
 
-def load_weights(directory: Path, chunks: list[Any], strict: bool) -> None:
+def load_weights(directory: Path, chunks: list[Chunk], strict: bool) -> None:
     handling = {} if strict else {"strict": "log_unexpected"}
     loaded = dist_checkpointing.load({"model": _model_shards(chunks)}, str(directory), **handling)
     for number, chunk in enumerate(chunks):
@@ -78,30 +119,33 @@ def load_weights(directory: Path, chunks: list[Any], strict: bool) -> None:
             raise ResumeError(f"The checkpoint has no {missing}.")
 
 
-def load_optimizer(directory: Path, chunks: list[Any], optimizer: torch.optim.Optimizer, common: Any) -> None:
-    groups = common["groups"]
+def load_optimizer(directory: Path, chunks: list[Chunk], updater: Updater, common: Common) -> None:
+    groups, optimizer = common["groups"], updater.optimizer
     if len(groups) != len(optimizer.param_groups):
         raise ResumeError(
             f"The checkpoint has {len(groups)} parameter groups, and the optimizer {len(optimizer.param_groups)}."
         )
-    pairs = _pairs(chunks, optimizer, _model_shards(chunks))
+    pairs = [pair for pair in _with_shards(updater, _model_shards(chunks)) if pair[0].stepped is not None]
     wanted: dict[str, Any] = {}
-    for number, (group, stepped, shard) in enumerate(pairs):
-        wanted |= _optimizer_shards(
-            number, shard, {name: torch.empty_like(stepped) for name in groups[group]["tensors"]}
-        )
-    loaded = dist_checkpointing.load({"optimizer": wanted}, str(directory)).get("optimizer", {})
+    for number, (part, shard) in enumerate(pairs):
+        empty = {name: torch.zeros_like(part.parameter, dtype=torch.float32) for name in _names(part, common)}
+        wanted |= _optimizer_shards(number, shard, empty)
+    # A rank asks only for the parameters that it has a slice of, which need not be the rank that wrote them.
+    loaded = dist_checkpointing.load({"optimizer": wanted}, str(directory), validate_access_integrity=False)
     state = optimizer.state_dict()
     for saved, live in zip(groups, state["param_groups"], strict=True):
         live.update({name: _beside(value, live.get(name)) for name, value in saved["settings"].items()})
     ids = {id(p): i for i, p in enumerate(p for group in optimizer.param_groups for p in group["params"])}
-    for number, (group, stepped, _) in enumerate(pairs):
-        tensors = {name: loaded[f"{number}.{name}"] for name in groups[group]["tensors"]}
+    for number, (part, _) in enumerate(pairs):
+        assert part.stepped is not None
+        tensors = {name: part.own(loaded["optimizer"].pop(f"{number}.{name}")) for name in _names(part, common)}
         if _MASTER in tensors:
-            stepped.detach().copy_(tensors.pop(_MASTER))
-        scalars = {name: v.clone() if isinstance(v, Tensor) else v for name, v in groups[group]["scalars"].items()}
+            part.stepped.detach().copy_(tensors.pop(_MASTER))
+        if part.span is not None:  # or each slice would keep its whole tensor alive
+            tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+        scalars = {name: v.clone() if isinstance(v, Tensor) else v for name, v in groups[part.group]["scalars"].items()}
         if tensors or scalars:
-            state["state"][ids[id(stepped)]] = tensors | scalars
+            state["state"][ids[id(part.stepped)]] = tensors | scalars
     optimizer.load_state_dict(state)
 
 
@@ -109,20 +153,16 @@ def _beside(value: object, live: object) -> object:
     return value.to(live.device) if isinstance(value, Tensor) and isinstance(live, Tensor) else value
 
 
-def _model_shards(chunks: list[Any]) -> dict[str, Any]:
+def _model_shards(chunks: list[Chunk]) -> dict[str, Any]:
     return {str(number): sharded_state(chunk) for number, chunk in enumerate(chunks)}
 
 
-def _pairs(chunks: list[Any], optimizer: torch.optim.Optimizer, model: dict[str, Any]) -> list[tuple[int, Tensor, Any]]:
-    """For each trained parameter: its group, the tensor that is stepped (in bf16, a master copy), and its shard."""
-    parameters = [parameter for chunk in chunks for parameter in chunk.parameters() if parameter.requires_grad]
-    shards = get_param_id_to_sharded_param_map(model, parameters)
-    group_of = {id(p): number for number, group in enumerate(optimizer.param_groups) for p in group["params"]}
-    stepped = [getattr(parameter, "main_param", parameter) for parameter in parameters]
-    return [(group_of[id(one)], one, shards[i]) for i, one in enumerate(stepped) if id(one) in group_of]
+def _with_shards(updater: Updater, model: dict[str, Any]) -> list[tuple[Part, ShardedTensor]]:
+    shards = get_param_id_to_sharded_param_map(model, [part.parameter for part in updater.parts])
+    return [(part, shards[number]) for number, part in enumerate(updater.parts)]
 
 
-def _optimizer_shards(number: int, shard: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
+def _optimizer_shards(number: int, shard: ShardedTensor, tensors: dict[str, Tensor]) -> dict[str, Any]:
     return {
         f"{number}.{name}": make_sharded_optimizer_tensor(shard, tensor, prefix=f"optimizer.state.{name}")
         for name, tensor in tensors.items()

@@ -134,13 +134,25 @@ def virtual_size() -> int:
     return parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1
 
 
+def expert_size() -> int:
+    return parallel_state.get_expert_model_parallel_world_size() or 1
+
+
+def groups_of_a_whole_model(is_sliced: bool) -> list[tuple[bool | None, dist.ProcessGroup | None]]:
+    """Ranks that hold one copy between them: of all gradients (`None`), the dense ones or the experts'."""
+    if is_sliced or expert_size() == 1:
+        return [(None, dist.group.WORLD if is_sliced else parallel_state.get_model_parallel_group())]
+    experts = parallel_state.get_expert_tensor_model_pipeline_parallel_group()
+    return [(True, parallel_state.get_model_parallel_group()), (False, experts)]
+
+
 def create_groups(topology: Topology, timeout: timedelta) -> None:
     """Make megatron-core's groups, unless the ones that exist already have this layout."""
     _retired.clear()
     _forget()
     if (rank := process_rank()) is not None:
         now = rank.topology
-        if (now.tp, now.pp, now.cp, virtual_size()) == (topology.tp, topology.pp, topology.cp, topology.vp):
+        if Topology(now.tp, now.pp, now.cp, now.dp, virtual_size(), ep=expert_size()) == topology:
             return
         destroy_groups()
     parallel_state.initialize_model_parallel(
@@ -148,6 +160,7 @@ def create_groups(topology: Topology, timeout: timedelta) -> None:
         pipeline_model_parallel_size=topology.pp,
         virtual_pipeline_model_parallel_size=topology.vp if topology.vp > 1 else None,
         context_parallel_size=topology.cp,
+        expert_model_parallel_size=topology.ep,
         distributed_timeout_minutes=math.ceil(timeout.total_seconds() / 60),
         create_gloo_process_groups=dist.get_backend() != "fake",
     )

@@ -10,7 +10,7 @@ from nemo_datastep.topology import Topology
 TIMEOUT = timedelta(minutes=30)
 
 
-def fit_topology(world_size: int, tp: int, pp: int, cp: int, dp: int | None, vp: int) -> Topology:
+def fit_topology(world_size: int, tp: int, pp: int, cp: int, dp: int | None, vp: int, ep: int) -> Topology:
     """The layout on `world_size` processes. Without `dp`, data parallelism takes what is left."""
     topology = Topology(tp, pp, cp, 1 if dp is None else dp, vp)
     need = topology.world_size
@@ -20,4 +20,7 @@ def fit_topology(world_size: int, tp: int, pp: int, cp: int, dp: int | None, vp:
             f"{sizes} needs {'a multiple of ' if dp is None else ''}{need} processes, and this run has "
             f"{world_size}. Change the layout, or the number of devices or nodes."
         )
-    return Topology(tp, pp, cp, world_size // (tp * pp * cp), vp)
+    fitted = Topology(tp, pp, cp, world_size // (tp * pp * cp), vp, ep=ep)
+    if fitted.dp * cp % ep:
+        raise LayoutError(f"ep={ep} adds no processes, so it must divide dp={fitted.dp} x cp={cp}. Pass dp={ep}.")
+    return fitted

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from nemo_datastep.feed.world import World
 
 CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
-# All that a model needs beside its weights. No code is among it.
+_DRAFT = ".saving"
+# All that a model needs beside its weights, by exact names, since a save replaces them. No code is among it.
 _SETTINGS = (
-    *(CONFIG, "generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*"),
-    *("merges.txt", "*.model", "chat_template.*", "additional_chat_templates/*"),
+    *(CONFIG, "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json"),
+    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "spiece.model"),
+    *("sentencepiece.bpe.model", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
+_WEIGHTS = (SINGLE, INDEX, "model-[0-9]*.safetensors")
 
 
 def local_folder(name_or_folder: str | os.PathLike[str]) -> Path:
@@ -38,19 +43,38 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
 
 
-def stored_dtypes(folder: Path) -> dict[str, torch.dtype]:
-    dtypes: dict[str, torch.dtype] = {}
+class Stored(NamedTuple):
+    path: Path
+    shape: list[int]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def stored_tensors(folder: Path) -> dict[str, Stored]:
+    stored = {}
     for path in weight_files(folder):
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-            dtypes |= {name: file.get_slice(name)[:0].dtype for name in names if file.get_slice(name).get_shape()}
-    return dtypes
+        try:
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118
+                    shape = (part := file.get_slice(name)).get_shape()
+                    stored[name] = Stored(path, shape, (part[:0] if shape else file.get_tensor(name)).dtype)
+        except SafetensorError as error:
+            raise OSError(f"{path} is damaged or incomplete: {error}") from error
+    return stored
 
 
 def check_replaceable(folder: Path) -> None:
     """Call before training, too: a save would come too late to find out."""
-    if folder.exists() and not (folder.is_dir() and ((folder / CONFIG).is_file() or not _model_files(folder))):
-        raise FileExistsError(f"{folder} exists and is no model's folder. Choose another one.")
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise OSError(f"{folder} cannot be written: {nearest} is no folder, or is read-only.")
+    found = {path.name for path in _model_files(folder)}
+    is_a_model = CONFIG in found and not found.isdisjoint((SINGLE, INDEX))
+    if found and not is_a_model and not (folder / _DRAFT).exists():
+        raise FileExistsError(f"{folder} is no model's folder, and a save would replace its {min(found)}.")
 
 
 @contextmanager
@@ -59,10 +83,11 @@ def replacing(folder: Path, source: Path, world: World) -> Iterator[Path]:
 
     The config goes first and comes last, so a folder that is left half done does not load.
     """
-    draft = folder / ".saving"
+    draft = folder / _DRAFT
     with world.together():
         if world.is_first:
-            check_replaceable(folder) if not draft.exists() else shutil.rmtree(draft)
+            check_replaceable(folder)
+            shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
             for path in (path for pattern in _SETTINGS for path in source.glob(pattern) if path.is_file()):
                 (copy := draft / path.relative_to(source)).parent.mkdir(exist_ok=True)
@@ -71,6 +96,8 @@ def replacing(folder: Path, source: Path, world: World) -> Iterator[Path]:
         yield draft
     with world.together():
         if world.is_first:
+            for path in draft.glob("*.safetensors"):  # their writer lets only the owner read them
+                shutil.copymode(draft / CONFIG, path)
             for old in sorted(_model_files(folder), key=lambda path: path.name != CONFIG):
                 old.unlink()
             for new in sorted(draft.iterdir(), key=lambda path: path.name == CONFIG):
@@ -79,6 +106,4 @@ def replacing(folder: Path, source: Path, world: World) -> Iterator[Path]:
 
 
 def _model_files(folder: Path) -> set[Path]:
-    return {
-        path for pattern in (*_SETTINGS, "model*.safetensors", INDEX) for path in folder.glob(pattern) if path.is_file()
-    }
+    return {path for pattern in (*_SETTINGS, *_WEIGHTS) for path in folder.glob(pattern) if path.is_file()}

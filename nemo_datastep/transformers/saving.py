@@ -22,12 +22,15 @@ def save_sharded(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None
 
     Rank 0 holds the whole model on the host meanwhile.
     """
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     from nemo_datastep.transformers import folder as folders
 
     world, source = World(live.current_rank()), folders.local_folder(model.name_or_path)
-    dtype = next(dtype for dtype in folders.stored_dtypes(source).values() if dtype.is_floating_point)
+    if any(source.glob("model*.safetensors")):
+        dtype = max(folders.stored_tensors(source).values(), key=lambda tensor: tensor.nbytes).dtype
+    else:
+        dtype = AutoConfig.from_pretrained(source, trust_remote_code=False).dtype or torch.float32
     weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
     tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
     with folders.replacing(Path(folder), source, world) as draft:

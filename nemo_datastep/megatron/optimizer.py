@@ -1,0 +1,148 @@
+"""The user's optimizer inside megatron-core's. Schedulers go on working on the inner one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from megatron.core import optimizer as megatron
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32, get_grad_norm_fp32
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from megatron.core.tensor_parallel import param_is_not_tensor_parallel_duplicate
+from megatron.core.transformer.module import param_is_not_shared
+from torch import Tensor, nn
+
+from nemo_datastep.megatron import state
+
+
+class Part(NamedTuple):
+    """A trained parameter, and the tensor that is stepped for it: itself, a master copy, or a flat slice of either.
+
+    span, among: with the distributed optimizer, this rank's slice, and the ranks that have the others.
+    """
+
+    parameter: nn.Parameter
+    group: int
+    stepped: Tensor | None
+    span: slice | None = None
+    among: dist.ProcessGroup | None = None
+
+    @property
+    def has_master(self) -> bool:
+        return self.parameter.dtype is not torch.float32
+
+    def own(self, whole: Tensor) -> Tensor:
+        return whole if self.span is None else whole.view(-1)[self.span]
+
+
+class Updater:
+    def __init__(self, optimizer: torch.optim.Optimizer, ddp: Sequence[DistributedDataParallel], bf16: bool) -> None:
+        self.optimizer, self.is_distributed = optimizer, ddp[0].ddp_config.use_distributed_optimizer
+        group_of = {
+            p: at for at, group in enumerate(optimizer.param_groups) for p in group["params"] if p.requires_grad
+        }
+        dtype = torch.bfloat16 if bf16 else torch.float32
+        config = megatron.OptimizerConfig(
+            bf16=bf16, params_dtype=dtype, clip_grad=0.0, use_distributed_optimizer=self.is_distributed
+        )
+        trained = [p for replica in ddp for p in replica.parameters() if p in group_of]
+        if self.is_distributed:
+            self._outer = _distributed(optimizer, ddp, config)
+            self.parts = self._slices(trained, group_of, ddp)
+            return
+        if bf16:
+            self._outer = megatron.Float16OptimizerWithFloat16Params(optimizer, config, None, None)
+        else:
+            self._outer = megatron.FP32Optimizer(optimizer, config, None)
+        self.parts = [Part(p, group_of[p], p.main_param if p.dtype is torch.bfloat16 else p) for p in trained]
+
+    def take_gradients(self) -> None:
+        self._outer.prepare_grads()
+
+    def clip(self, most: float) -> None:
+        """By the norm of the whole model, in which every value counts once."""
+        stepped = [(p.parameter, p.stepped) for p in self.parts if p.stepped is not None and p.stepped.grad is not None]
+        counted = [
+            (p, own) for p, own in stepped if param_is_not_shared(p) and param_is_not_tensor_parallel_duplicate(p)
+        ]
+        squares = 0.0
+        for is_dense, group in state.groups_of_a_whole_model(self.is_distributed):
+            gradients = [own.grad for p, own in counted if is_dense in (None, getattr(p, "allreduce", True))]
+            squares += get_grad_norm_fp32(gradients, grad_stats_parallel_group=group) ** 2
+        if stepped:
+            clip_grad_by_total_norm_fp32([own for _, own in stepped], most, squares**0.5)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """First take over weights that were set since the last update, which would otherwise put the old ones back.
+
+        No counter shows a write to `.data`, so the values are compared, on the device and without a wait.
+        """
+        for part in self.parts:
+            # A quantized parameter never equals its master.
+            if part.has_master and (master := part.stepped) is not None and type(part.parameter) is nn.Parameter:
+                weights = part.own(part.parameter)
+                torch.where(master.to(weights.dtype) == weights, master, weights, out=master)
+        self._outer.step_with_ready_grads()
+
+    def _slices(
+        self, trained: list[nn.Parameter], group_of: dict[nn.Parameter, int], ddp: Sequence[DistributedDataParallel]
+    ) -> list[Part]:
+        outer = self._outer
+        stepped: dict[nn.Parameter, Tensor] = {}
+        for wholes, slices in (
+            *zip(outer.model_fp32_groups, outer.shard_fp32_groups, strict=True),
+            *zip(outer.model_float16_groups, outer.shard_fp32_from_float16_groups, strict=True),
+        ):
+            stepped |= dict(zip(wholes, slices, strict=True))
+        among = {
+            p: buffer.data_parallel_group for replica in ddp for buffer in _buffers(replica) for p in buffer.params
+        }
+        spans = {p: outer._get_model_param_range_map(p)["param"] for p in stepped}
+        return [
+            Part(
+                p,
+                group_of[p],
+                stepped.get(p),
+                slice(spans[p].start, spans[p].end) if p in spans else slice(0),
+                among[p],
+            )
+            for p in trained
+        ]
+
+
+def _buffers(replica: DistributedDataParallel) -> list[Any]:
+    return [*replica.buffers, *replica.expert_parallel_buffers]
+
+
+@torch.no_grad()  # or the slices would be no leaves
+def _distributed(
+    optimizer: torch.optim.Optimizer, ddp: Sequence[DistributedDataParallel], config: megatron.OptimizerConfig
+) -> DistributedOptimizer:
+    """One for dense and expert parameters together, since each buffer knows the ranks that it is divided among."""
+    if type(optimizer) is not torch.optim.AdamW:
+        raise ValueError(f"distributed_optimizer=True serves torch.optim.AdamW, and not {type(optimizer).__name__}.")
+    for group in optimizer.param_groups:
+        group.pop("param_names", None)  # they would no longer fit
+        group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
+    given = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    for name, parameter in (item for replica in ddp for item in replica.module.module.named_parameters()):
+        if parameter.requires_grad and parameter not in given:
+            raise ValueError(
+                f"distributed_optimizer=True needs '{name}' in the optimizer, or with requires_grad=False."
+            )
+    return DistributedOptimizer(
+        optimizer,
+        config,
+        None,
+        None,
+        model_chunks=list(ddp),
+        per_model_buffers=dict(enumerate([buffer] for replica in ddp for buffer in _buffers(replica))),
+        data_parallel_group=state.dp_cp_group(),
+        data_parallel_group_gloo=None,
+        data_parallel_group_idx=0,
+        distributed_optimizer_instance_id=0,
+    )

@@ -1,0 +1,191 @@
+"""Load a model of transformers as this rank's chunks of a `GPTModel`, and write it back."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from megatron.core.models.gpt import GPTModel
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from nemo_datastep.errors import LayoutError
+from nemo_datastep.feed.world import World
+from nemo_datastep.megatron import state
+from nemo_datastep.megatron.attention import gpt_layer_spec
+from nemo_datastep.megatron.chunks import UNEVEN_STAGES, Chunk, ModelChunks, as_list, running_rank, transformer_config
+from nemo_datastep.megatron.families import EMBEDDING, HEAD, Architecture
+from nemo_datastep.megatron.slices import Slice, slices_of
+from nemo_datastep.transformers import folder as folders
+
+_FILE_BYTES = 2**30
+
+
+class Pretrained(ModelChunks):
+    """It remembers where it came from."""
+
+    source: Path
+    architecture: Architecture
+    stored: dict[str, folders.Stored]
+
+
+def load_pretrained(name_or_folder: str | os.PathLike[str], **config_overrides: object) -> ModelChunks:
+    """This rank's chunks of a Llama, Mistral, Qwen2 or Qwen3. All ranks must call, and each reads only its slices.
+
+    `config_overrides` go to `transformer_config`.
+    """
+    rank, source = running_rank(), folders.local_folder(name_or_folder)
+    architecture = Architecture(source)
+    stored, given = folders.stored_tensors(source), architecture.config
+    _check_tensors(source, stored, architecture)
+    # Not perform_initialization=False, which would leave the parameters without their marks of tensor parallelism.
+    settings = dict.fromkeys(("init_method", "output_layer_init_method", "embedding_init_method"), nn.init.zeros_)
+    stages = {} if any(map(config_overrides.get, UNEVEN_STAGES)) else _stages(given.num_hidden_layers)
+    config = transformer_config(**architecture.megatron_settings() | settings | stages | config_overrides)
+    build = functools.partial(
+        GPTModel,
+        config,
+        gpt_layer_spec(normalization="RMSNorm", qk_layernorm=config.qk_layernorm),
+        given.vocab_size + -given.vocab_size % rank.topology.tp,
+        given.max_position_embeddings,
+        position_embedding_type="rope",
+        rotary_base=architecture.rope.get("rope_theta") or given.rope_theta,
+        share_embeddings_and_output_weights=given.tie_word_embeddings,
+    )
+    model = Pretrained(build)
+    model.source, model.architecture, model.stored = source, architecture, stored
+    with World(rank).together():
+        for chunk in model:
+            _fit(chunk, architecture, rank.tp)
+            for name, parts in _by_name(chunk, architecture, rank.tp):
+                _read(name, parts, stored, given.tie_word_embeddings)
+    return model
+
+
+def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Write what `load_pretrained` gave as a folder that transformers loads. All ranks must call.
+
+    It gets the source's dtypes, tokenizer and settings. A rank holds one file at a time beside its own parameters.
+    """
+    if not isinstance(model, Pretrained):
+        raise TypeError(f"save_pretrained takes what load_pretrained returned, not a {type(model).__name__}.")
+    world, stored = World(rank := running_rank()), model.stored
+    written: dict[str, str] = {}
+    total = sum(tensor.nbytes for tensor in stored.values())
+    with folders.replacing(Path(folder), model.source, world) as draft:
+        tensors = _whole_tensors(model, rank.tp) if rank.dp == rank.cp == 0 else iter(())
+        with world.together():
+            try:
+                for number, own in enumerate(_in_files(tensors, min(_FILE_BYTES, total // 8))):
+                    save_file(own, draft / (file := f"model-{rank.pp:03}-{number:05}.safetensors"), {"format": "pt"})
+                    written |= dict.fromkeys(own, file)
+            finally:
+                for _ in tensors:  # TP peers are waiting to send the rest
+                    pass
+        if files := {name: file for own in world.gather_on_first(written) for name, file in own.items()}:
+            (draft / folders.INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}))
+
+
+def _check_tensors(source: Path, stored: dict[str, folders.Stored], architecture: Architecture) -> None:
+    shapes = architecture.shapes()
+    if architecture.config.tie_word_embeddings and HEAD not in stored:
+        del shapes[HEAD]
+    unused = {name for name in stored.keys() - shapes.keys() if not name.endswith("rotary_emb.inv_freq")}
+    misshapen = {name for name in stored.keys() & shapes.keys() if stored[name].shape != shapes[name]}
+    not_floats = {name for name, one in stored.items() if not one.dtype.is_floating_point or one.dtype.itemsize < 2}
+    for fault, names in (
+        ("lacks", shapes.keys() - stored.keys()),
+        ("has no use for", unused),
+        ("has another shape than its config says for", misshapen),
+        ("has no plain floats in", not_floats),
+    ):
+        if names:
+            more = f" and {len(names) - 3} more" * (len(names) > 3)
+            raise LayoutError(f"{source} {fault} {', '.join(sorted(names)[:3])}{more}.")
+
+
+def _stages(layers: int) -> dict[str, object]:
+    """Layers that do not divide go to the stages in the middle, since those at the ends hold the vocabulary."""
+    count = running_rank().topology.pp * state.virtual_size()
+    if layers % count == 0 or layers < count:
+        return {}
+    layout = [["decoder"] * (layers // count + (0 < stage <= layers % count)) for stage in range(count)]
+    return {"pipeline_model_parallel_layout": [["embedding", *layout[0]], *layout[1:-1], [*layout[-1], "loss"]]}
+
+
+def _fit(chunk: Chunk, architecture: Architecture, tp_rank: int) -> None:
+    """What megatron-core's settings cannot say."""
+    for layer, (module, has_bias) in itertools.product(chunk.decoder.layers, architecture.biases().items()):
+        if not has_bias:
+            layer.get_submodule(module).bias = None
+    if (frequencies := architecture.scaled_rope()[0]) is not None:
+        chunk.rotary_pos_emb.inv_freq = frequencies.to(chunk.rotary_pos_emb.inv_freq)
+    padded, chunk.vocab_size = chunk.vocab_size, architecture.config.vocab_size
+    if chunk.post_process and padded > chunk.vocab_size:
+        chunk.output_layer.register_forward_hook(functools.partial(_hide_padding, chunk.vocab_size, padded, tp_rank))
+
+
+def _hide_padding(
+    real: int, padded: int, tp_rank: int, _: nn.Module, __: object, output: tuple[Tensor, None]
+) -> tuple[Tensor, None]:
+    logits, width = output[0], output[0].shape[-1]
+    if width == padded:  # gathered from all TP ranks
+        return logits[..., :real], output[1]
+    ids = torch.arange(tp_rank * width, (tp_rank + 1) * width, device=logits.device)
+    has_padding = (tp_rank + 1) * width > real
+    return logits.masked_fill(ids >= real, torch.finfo(logits.dtype).min) if has_padding else logits, None
+
+
+def _by_name(chunk: Chunk, architecture: Architecture, tp_rank: int) -> list[tuple[str, list[Slice]]]:
+    found: dict[str, list[Slice]] = {}
+    for part in slices_of(chunk, architecture, tp_rank):
+        found.setdefault(part.name, []).append(part)
+    return list(found.items())
+
+
+def _read(name: str, parts: list[Slice], stored: dict[str, folders.Stored], is_tied: bool) -> None:
+    def read(name: str) -> Iterator[Tensor]:
+        with safe_open(stored[name].path, "pt") as file:  # for each tensor, or the pages that were read stay mapped
+            yield from (file.get_slice(name)[part.place] for part in parts)
+
+    if is_tied and name == HEAD and HEAD in stored and not all(map(torch.equal, read(HEAD), read(EMBEDDING))):
+        raise LayoutError(f"The config has tie_word_embeddings, but {HEAD} differs from {EMBEDDING}. Set it to false.")
+    for values, part in zip(read(EMBEDDING if is_tied and name == HEAD else name), parts, strict=True):
+        part.values.copy_(values)
+
+
+def _whole_tensors(model: Pretrained, tp_rank: int) -> Iterator[tuple[str, Tensor]]:
+    """Those of this stage, one after the other, on its first TP rank."""
+    group = as_list(model)[0].pg_collection.tp
+    own = {name: parts for chunk in model for name, parts in _by_name(chunk, model.architecture, tp_rank)}
+    names: list[list[str]] = [[]] * group.size()
+    dist.all_gather_object(names, list(own), group)
+    for name in sorted(set(itertools.chain(*names)) & model.stored.keys()):
+        kept = model.stored[name]
+        parts = [(part.place, part.values.to("cpu", kept.dtype, copy=True)) for part in own.get(name, [])]
+        of_ranks = [parts] * group.size()
+        if group.size() > 1:
+            dist.gather_object(parts, None if tp_rank else of_ranks, dist.get_global_rank(group, 0), group)
+        if not tp_rank:
+            whole = torch.empty(kept.shape, dtype=kept.dtype, device="cpu")
+            for index, values in itertools.chain(*of_ranks):
+                whole[index] = values
+            yield name, whole
+
+
+def _in_files(tensors: Iterator[tuple[str, Tensor]], least_bytes: int) -> Iterator[dict[str, Tensor]]:
+    file: dict[str, Tensor] = {}
+    for name, values in tensors:
+        file[name] = values
+        if sum(tensor.nbytes for tensor in file.values()) >= least_bytes:
+            yield file
+            file.clear()
+    if file:
+        yield file
