@@ -10,7 +10,6 @@ from nemo_datastep import BatchError, MegatronStrategy, current_rank, document_s
 from nemo_datastep.megatron import Frozen, gpt_forward_step, load_pretrained, save_pretrained
 
 BETA = 0.1
-PAIRS_IN_A_ROW = 2
 
 
 def log_probabilities(model, batch):
@@ -32,19 +31,28 @@ class DPO(finetune.FineTuning):
         return -F.logsigmoid(BETA * (chosen - rejected)).sum(), len(chosen)
 
 
-def rows_of_pairs(samples):
+def rows_of_pairs(samples, max_tokens):
     if len(samples) % 2:
         raise BatchError(f"The data has {len(samples)} lines, which make no pairs.")
     lists = [{key: values.tolist() for key, values in sample.items()} for sample in samples]
-    flatten = DataCollatorWithFlattening()
     pairs = list(zip(lists[::2], lists[1::2], strict=True))
-    return DataLoader(pairs, PAIRS_IN_A_ROW, shuffle=True, collate_fn=lambda pairs: flatten(sum(pairs, ())))
+    for number, pair in enumerate(pairs, 1):
+        if sum(len(sample["labels"]) for sample in pair) > max_tokens:
+            raise BatchError(f"Pair {number} has more than the {max_tokens} tokens of a row.")
+    return DataLoader(pairs, batch_size=None, shuffle=True, collate_fn=DataCollatorWithFlattening())
 
 
 def main():
     args = finetuning.parse_flags(__doc__, axes=("tp", "pp", "cp", "dp", "vp"))
-    module, rows = DPO(args.model, args.lr), -(-args.samples_per_step // (2 * PAIRS_IN_A_ROW * args.dp))
-    finetuning.fit(module, MegatronStrategy(**args.layout, microbatches=rows), args, rows_of_pairs)
+    module, (rows, rest) = DPO(args.model, args.lr), divmod(args.samples_per_step, 2 * args.dp)
+    if rest:
+        raise BatchError("--samples-per-step must be a multiple of 2 x --dp, since a row is one pair.")
+    finetuning.fit(
+        module,
+        MegatronStrategy(**args.layout, microbatches=rows),
+        args,
+        lambda samples: rows_of_pairs(samples, args.max_tokens),
+    )
     save_pretrained(module.model, args.out)
 
 

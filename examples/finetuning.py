@@ -45,6 +45,10 @@ def parse_flags(description, axes):
     if args.resume and not saved:
         parser.error(f"there is no checkpoint in {args.log_dir} to resume from")
     args.checkpoint = saved[-1] if args.resume else None
+    # A checkpoint brings its own weights and learning rate, so other ones would be ignored.
+    args.fixed = f"--model {Path(args.model).resolve() if Path(args.model).is_dir() else args.model} --lr {args.lr}"
+    if args.resume and (fixed := (saved[-1].parent.parent / "flags.txt").read_text()) != args.fixed:
+        parser.error(f"{saved[-1]} was trained with {fixed}. Give the same, or another --log-dir")
     return args
 
 
@@ -62,14 +66,22 @@ def fit(module, strategy, args, make_loader=None):
         logger=CSVLogger(args.log_dir, name=""),
         log_every_n_steps=1,
         # The data may be a step or two long, and a save after each pass would take longer than the training.
-        callbacks=[ModelCheckpoint(every_n_train_steps=500), SaveAtTheEnd(), TQDMProgressBar()],
+        callbacks=[ModelCheckpoint(every_n_train_steps=500), ForResuming(args.fixed), TQDMProgressBar()],
         enable_model_summary=False,
     )
     packed = partial(PackedLoader, max_tokens=args.max_tokens, samples_per_step=args.samples_per_step)
     trainer.fit(module, (make_loader or packed)(samples), ckpt_path=args.checkpoint)
 
 
-class SaveAtTheEnd(L.Callback):
+class ForResuming(L.Callback):
+    def __init__(self, flags):
+        self.flags = flags
+
+    def on_train_start(self, trainer, _):
+        if trainer.is_global_zero:
+            (folder := Path(trainer.checkpoint_callback.dirpath).parent).mkdir(parents=True, exist_ok=True)
+            (folder / "flags.txt").write_text(self.flags)
+
     def on_train_end(self, trainer, _):
         trainer.save_checkpoint(Path(trainer.checkpoint_callback.dirpath, "last.ckpt"))
 

@@ -105,6 +105,39 @@ def test_one_of_several_loaders_is_picked_and_never_guessed():
     assert [batch.item() for batch in capture(path, loader=1)] == [8, 9]
 
 
+def test_batches_that_were_read_before_training_from_two_loaders_are_never_guessed():
+    path = script("train(torch.nn.Linear(1, 1), [list(DataLoader(range(4))), list(DataLoader([8, 9]))][0])")
+    with pytest.raises(CaptureError, match=r"several loaders that could be the training one.*--loader"):
+        capture(path)
+
+
+def test_a_validation_that_keeps_its_gradients_is_not_taken_for_the_training():
+    body = """
+        model = torch.nn.Linear(1, 1)
+        for batch in DataLoader([8, 9]):
+            model(batch.float())
+        train(model, DataLoader(range(4)))
+    """
+    assert [batch.item() for batch in capture(script(body))] == [0, 1]
+
+
+@pytest.mark.parametrize("forward", ["1 / 0", "time.sleep(999)"])
+def test_a_model_that_cannot_run_here_still_gives_the_batches(forward):
+    body = f"""
+        import time
+        model = torch.nn.Linear(1, 1)
+        model.forward = lambda _: {forward}
+        train(model, DataLoader(range(4)))
+    """
+    assert [batch.item() for batch in capture(script(body))] == [0, 1]
+
+
+def test_a_mocked_model_stops_the_script_at_its_backward_pass():
+    path = script("def build(): raise MemoryError\ntrain(build(), DataLoader(range(4)))")
+    assert [batch.item() for batch in capture(path, mock="build")] == [0, 1]
+    assert not Path("trained").exists()
+
+
 @pytest.mark.parametrize(
     ("body", "message"),
     [

@@ -10,10 +10,11 @@ import pytest
 import torch
 from batches import gpt_batch, ids
 from processes import ROOT, python
+from reports import report_of
 
 from nemo_datastep import Topology
-from nemo_datastep.cli import render, report
-from nemo_datastep.testing.watch_loaders import Found
+from nemo_datastep.cli import render
+from nemo_datastep.cli.report import RankTokens, TextRun
 
 COMMAND = Path(sys.executable).with_name("nemo-datastep")
 NOISY = """
@@ -24,11 +25,6 @@ tokens = torch.arange(8)
 for batch in DataLoader([{"tokens": tokens, "labels": tokens + 1}]):
     pass
 """
-
-
-def built(batch, topology, tokenizer=None):
-    found = Found([batch], "a test", topology)
-    return {"script": "train.py", "asked_batches": 1, "dp_rank": 0} | report.build(found, {}, None, tokenizer)
 
 
 def shown(result, capsys, monkeypatch):
@@ -75,12 +71,9 @@ def test_help_loads_no_torch():
 def test_the_picture_shows_owners_documents_padding_and_masked_tokens():
     batch = gpt_batch(11) | {"cu_seqlens": torch.tensor([0, 8, 11])}
     batch["loss_mask"][0, :3] = 0
-    tokens = built(batch, Topology(cp=2))["batches"][0]["tokens"]
-    assert tokens["document_starts"] == "|       |   "
-    assert tokens["ranks"] == [
-        {"cp": 0, "valid": 3, "masked": 2, "padding": 1, "picture": "--    ###  ."},
-        {"cp": 1, "valid": 5, "masked": 1, "padding": 0, "picture": "  -###   ## "},
-    ]
+    tokens = report_of([batch], Topology(cp=2)).batches[0].tokens
+    assert tokens.document_starts == "|       |   "
+    assert tokens.ranks == [RankTokens(0, 3, 2, 1, "--    ###  ."), RankTokens(1, 5, 1, 0, "  -###   ## ")]
 
 
 @pytest.mark.parametrize("shifted", [False, True])
@@ -94,14 +87,16 @@ def test_the_trained_on_text_is_marked(shifted):
     batch = {"input_ids": tokens, "labels": labels}
     if shifted:
         batch = {"tokens": tokens, "labels": labels.roll(-1), "loss_mask": labels.roll(-1) >= 0}
-    runs = built(batch, Topology(cp=2), "distilbert/distilgpt2")["batches"][0]["text"]["runs"]
-    assert runs == [{"text": "Question?", "trained": False}, {"text": " An answer.", "trained": True}]
+    runs = report_of([batch], Topology(cp=2), tokenizer="distilbert/distilgpt2").batches[0].text.runs
+    assert runs == [TextRun("Question?", trained=False), TextRun(" An answer.", trained=True)]
 
 
 def test_text_from_the_data_stays_text(capsys, monkeypatch):
     hostile = "<script>x</script>[red]{code}\x1b[2J"
     tokens = torch.tensor([list(hostile.encode())])
-    result = built({"input_ids": tokens, "labels": tokens, "<b>[/]": tokens}, Topology(cp=2), "bytes")
+    result = report_of(
+        [{"input_ids": tokens, "labels": tokens, "<b>[/]": tokens}] * 2, Topology(cp=2), tokenizer="bytes"
+    )
     tags, text, parser = set(), [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), text.append
     parser.feed(page := render.as_html(result))
@@ -110,14 +105,15 @@ def test_text_from_the_data_stays_text(capsys, monkeypatch):
     for output in ("".join(text), shown(result, capsys, monkeypatch)):
         assert "script>x</script>[red]{code}\\x1b[2J" in output
         assert "<b>[/]" in output
+        assert ">><<< script" in output  # in the finding that both samples are the same
         assert "\x1b" not in output
 
 
 def test_128k_tokens_on_1024_ranks_fit_one_screen(capsys, monkeypatch):
     batch = gpt_batch(131072) | {"cu_seqlens": torch.arange(0, 131073, 8192)}
-    lines = shown(built(batch, Topology(tp=8, pp=4, cp=32)), capsys, monkeypatch).splitlines()
+    lines = shown(report_of([batch], Topology(tp=8, pp=4, cp=32)), capsys, monkeypatch).splitlines()
     assert "(1,024 ranks)" in lines[1]
-    assert len(lines) < 50
+    assert len(lines) < 55
     assert max(map(len, lines)) <= 80
     assert [line.split()[-1] for line in lines if line.startswith("cp ")] == ["4,096"] * 15
     assert lines[-1] == "All checks passed."
@@ -125,7 +121,11 @@ def test_128k_tokens_on_1024_ranks_fit_one_screen(capsys, monkeypatch):
 
 def test_a_bad_value_and_a_refused_batch_fail_the_checks():
     batch = {"tokens": torch.tensor([[1, -3, 2]])}
-    assert {fault["kind"] for fault in built(batch, Topology(cp=2))["batches"][0]["faults"]} == {"raises", "bad value"}
+    report = report_of([batch], Topology(cp=2))
+    assert [found.kind for found in report.batches[0].faults + report.findings] == [
+        "raises",
+        "ids outside the vocabulary",
+    ]
 
 
 def test_a_packed_steps_plan_is_drawn_for_the_terminal_and_the_page(tmp_path):

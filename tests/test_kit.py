@@ -202,3 +202,15 @@ def test_a_step_cannot_pass_by_giving_little_to_check(step, fault):
     batch = gpt_batch() | {"loss_mask": torch.ones(1, 8, dtype=torch.bool)}
     assert fault in faults(step, batch, Topology(tp=2, pp=2, cp=2))
     check_step(lambda batches: default_data_step(batches).values(), batch, Topology(tp=2, pp=2, cp=2))
+
+
+@pytest.mark.parametrize("shape", [(2, 8), (8, 8), (1, 8)], ids=str)
+def test_a_step_may_return_the_sequence_first(shape):
+    def step(batches, cut=default_data_step):
+        return {key: None if value is None else value.T.contiguous() for key, value in cut(batches).items()}
+
+    tokens = torch.arange(shape[0] * shape[1]).view(shape)
+    batch = {"tokens": tokens, "labels": tokens + 1, "loss_mask": torch.ones(shape)}
+    check_step(step, batch, Topology(pp=2, cp=2))
+    with pytest.raises(AssertionError, match="'tokens' is not cut zigzag"):
+        check_step(lambda batches: step(batches, DataStep(split="contiguous")), batch, Topology(cp=2))

@@ -51,14 +51,14 @@ class Watched(dpo.DPO):
 
 
 def one_step(layout, folder):
-    run = trainer(layout | {"microbatches": 2})
-    run.fit(module := Watched(folder, 0.0), dpo.rows_of_pairs(SAMPLES))
+    run = trainer(layout | {"microbatches": 3})
+    run.fit(module := Watched(folder, 0.0), dpo.rows_of_pairs(SAMPLES, 24))
     return run.callback_metrics["train_loss"].item(), module.gradients
 
 
 @pytest.mark.parametrize("layout", [{"pp": 2, "cp": 2}, {"dp": 3}], ids=str)
 def test_the_dpo_loss_and_gradients_are_those_of_plain_transformers(tmp_path, layout):
-    policy, reference = random_model(), random_model(num_hidden_layers=2)
+    policy, reference = random_model(pad_token_id=int(DOCUMENTS[0][0][0])), random_model(num_hidden_layers=2)
     policy.save_pretrained(tmp_path / "policy")
     reference.save_pretrained(tmp_path / "reference")
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -88,8 +89,16 @@ def test_the_example_resumes_at_another_layout(folders, tmp_path):
     flags += ["--log-dir", tmp_path / "logs", "--samples-per-step", 5, "--max-tokens", 24, "--lr", 1e-3]
     for more in (["--tp", 2, "--dp", 2, "--steps", 2], ["--pp", 2, "--cp", 2, "--steps", 4, "--resume"]):
         assert not any(on_ranks(4, as_main, ROOT / "examples/finetune.py", *flags, *more))
+    assert alone(as_main, ROOT / "examples/finetune.py", *flags, "--lr", 1e-6, "--resume") == 2
     found = [*logged(tmp_path / "logs").values(), mean_loss(loaded(tmp_path / "out")).item()]
     assert found == pytest.approx(reference_losses(loaded(folders / "qwen3"), 5, 1e-3), abs=1e-4)
+
+
+@contextmanager
+def poisoned(parameter):
+    parameter.data, kept = parameter.data / 0, parameter.data
+    yield
+    parameter.data = kept
 
 
 def refusals(source):
@@ -117,14 +126,26 @@ def refusals(source):
         ]:
             with pytest.raises(LayoutError, match=message):
                 load_pretrained(changed(*change))
-        model = load_pretrained(changed())
+        with pytest.raises(LayoutError, match="num_layers=2 would make another model"):
+            load_pretrained(changed(), num_layers=2)
+        with pytest.raises(FileNotFoundError, match="neither a folder nor"):
+            load_pretrained("./no/such/folder")
+        model = load_pretrained(changed(), hidden_dropout=0.1)
+        shutil.rmtree("model")
         Path("project").mkdir()
         Path("project/config.json").write_text("{}")
         with pytest.raises(FileExistsError, match=r"would replace its config\.json"):
             save_pretrained(model, "project")
         save_pretrained(model, "out")
         Path("out/tokenizer_train.py").write_text("kept")
-        next(model.parameters()).data += 1
+        model[0].value_head = torch.nn.Linear(1, 1)
+        with pytest.raises(LayoutError, match=r"value_head\.bias' was added"):
+            save_pretrained(model, "out")
+        del model[0].value_head
+        first = next(model.parameters())
+        with poisoned(first), pytest.raises(ValueError, match="not finite"):
+            save_pretrained(model, "out")
+        first.data += 1
         with (
             patch("nemo_datastep.megatron.pretrained.save_file", side_effect=OSError("full")),
             pytest.raises(OSError, match="full"),

@@ -64,12 +64,35 @@ def with_experts(*layouts):
     ("world", "layouts"),
     [
         (2, [{"dp": 2, "ep": 2}, {"dp": 2}, {"cp": 2, "ep": 2}]),
+        (4, [{"tp": 2, "dp": 2, "ep": 2} | ON, {"tp": 2, "dp": 2, "ep": 2}, {"cp": 4, "ep": 2}]),
         (4, [{"dp": 2, "pp": 2, "ep": 2} | ON, {"dp": 2, "cp": 2, "ep": 2} | ON, {"dp": 2, "cp": 2, "ep": 4}]),
     ],
 )
 def test_experts_that_are_spread_give_the_curve_of_one_process(world, layouts):
     expected = pytest.approx(alone(with_experts, {}, {}, {}), abs=2e-5)
     assert on_ranks(world, with_experts, *layouts) == [expected] * world
+
+
+class FrozenEmbedding(Module):
+    def configure_model(self):
+        super().configure_model()
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_("word_embeddings" not in name)
+
+
+class Unfreezing(FrozenEmbedding):
+    def on_train_batch_end(self, *_):
+        self.requires_grad_()
+
+
+def frozen(layout):
+    with pytest.raises(LayoutError, match="unfrozen after the run began"):
+        run(layout, module=Unfreezing)
+    return run(layout, module=FrozenEmbedding)[0]
+
+
+def test_a_frozen_embedding_freezes_its_tied_copy_and_stays_frozen():
+    assert on_ranks(2, frozen, {"pp": 2}) == [pytest.approx(alone(frozen, {}), abs=1e-5)] * 2
 
 
 def test_an_expert_size_that_does_not_fit_is_refused():

@@ -1,91 +1,148 @@
-"""Turn captured batches into a report of plain values. This runs in the script's process, where its step is."""
+"""What `inspect` found, as plain values. The script's process makes it, and the command draws it."""
 
 from __future__ import annotations
 
-import dataclasses
-import math
-import os
-import pkgutil
-import sys
-from typing import Any
-
-from nemo_datastep.cli import tokens
-from nemo_datastep.errors import BatchError, CaptureError, LayoutError
-from nemo_datastep.packing.plan import plan_step
-from nemo_datastep.step import tree
-from nemo_datastep.step.data_step import DataStep, default_data_step
-from nemo_datastep.testing.faults import Audit, Fault
-from nemo_datastep.testing.watch_loaders import Found
-from nemo_datastep.topology import Topology
+from dataclasses import dataclass, field
 
 
-def build(found: Found, sizes: dict[str, int], step_name: str | None, tokenizer: str | None) -> dict[str, Any]:
-    try:
-        topology = dataclasses.replace(found.topology, **sizes)  # type: ignore[arg-type]
-    except LayoutError as error:
-        raise CaptureError(f"cannot be shown at this layout: {error}") from error
-    step = _resolve(step_name) if step_name else found.data_step or default_data_step
-    decode = tokens.decoder(tokenizer) if tokenizer else None
-    batches = []
-    for number, batch in enumerate(found.batches):
-        audit = Audit(step, (batch, number, 0) if found.in_lightning else batch, topology)
-        faults = audit.faults
-        objections = {one.targets.objection for one in audit.descriptions[:1] if one.targets.objection}
-        if not any(objection in fault.detail for objection in objections for fault in faults):
-            faults += [Fault("bad value", "", objection) for objection in objections]
-        try:
-            found.checks.check_values(batch)
-        except BatchError as error:
-            faults.append(Fault("bad value", "", str(error)))
-        batches.append(
-            {
-                "ranks": _kinds(audit),
-                "tokens": tokens.ownership(audit),
-                "text": decode and tokens.text(audit, decode),
-                "faults": [{**dataclasses.asdict(fault), "message": str(fault)} for fault in faults],
-            }
-        )
-    layout = {axis: getattr(topology, axis) for axis in ("tp", "pp", "cp", "dp", "vp")}
-    head = {"source": found.source, "layout": layout, "step": step_name or _name(step)}
-    return head | {"plan": found.planned and _plan(*found.planned, topology), "batches": batches}
+@dataclass
+class Options:
+    """Those of the command. `batches` is how many are shown."""
+
+    script: str
+    batches: int = 1
+    dp_rank: int = 0
+    sizes: dict[str, int] = field(default_factory=dict)
+    step: str | None = None
+    labels: str | None = None
+    tokenizer: str | None = None
+    vocab_size: int | None = None
 
 
-def _plan(lengths: list[int], options: dict[str, Any], topology: Topology) -> dict[str, Any]:
-    try:
-        plan = plan_step(lengths, topology, **options)
-    except (BatchError, LayoutError) as error:
-        raise CaptureError(f"cannot be packed at this layout: {error}") from error
-    ranks = [[sorted((lengths[at] for at in row), reverse=True) for row in own] for own in plan.ranks]
-    figures = {"real_token_share": plan.real_token_share, "imbalance": plan.imbalance}
-    return {"max_tokens": options["max_tokens"], "ranks": ranks} | figures
+@dataclass
+class TensorInfo:
+    key: str
+    shape: list[int]
+    dtype: str
+    bytes: int
 
 
-def _resolve(name: str) -> Any:
-    sys.path.append(os.getcwd())
-    try:
-        step = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise CaptureError(f"gave batches, but --step {name} cannot be loaded ({error}). Write module:name.") from error
-    return step() if isinstance(step, type) and issubclass(step, DataStep) else step
+@dataclass
+class RankKind:
+    """Ranks that get the same keys, shapes and dtypes."""
+
+    stages: list[int]
+    cp_ranks: list[int]
+    tensors: list[TensorInfo]
 
 
-def _name(step: Any) -> str:
-    return "default_data_step" if step is default_data_step else getattr(step, "__qualname__", type(step).__name__)
+@dataclass
+class RankTokens:
+    cp: int
+    valid: int
+    masked: int
+    padding: int
+    picture: str
 
 
-def _kinds(audit: Audit) -> list[dict[str, Any]]:
-    """Ranks that get the same keys, shapes and dtypes are one kind."""
-    kinds: dict[str, dict[str, Any]] = {}
-    for rank, entries in audit.tensors.items():
-        tensors = [
-            {
-                "key": tree.dotted(entry.path),
-                "shape": list(entry.shape),
-                "dtype": str(entry.dtype).removeprefix("torch."),
-                "bytes": math.prod(entry.shape) * getattr(entry.dtype, "itemsize", 0),
-            }
-            for entry in entries
-        ]
-        kind = kinds.setdefault(repr(tensors), {"stages": [], "cp_ranks": [], "tensors": tensors})
-        kind["stages"], kind["cp_ranks"] = sorted({*kind["stages"], rank.stage}), sorted({*kind["cp_ranks"], rank.cp})
-    return list(kinds.values())
+@dataclass
+class Ownership:
+    """Counts for the whole batch, and a picture of its packed rows or of its first dense row."""
+
+    rows: int
+    length: int
+    documents: int | None
+    pictured_tokens: int
+    document_starts: str
+    ranks: list[RankTokens]
+
+
+@dataclass
+class TextRun:
+    text: str
+    trained: bool
+
+
+@dataclass
+class Excerpt:
+    tokens: int
+    runs: list[TextRun]
+
+
+@dataclass
+class StepFault:
+    kind: str
+    key: str
+    detail: str
+    message: str
+
+
+@dataclass
+class BatchReport:
+    ranks: list[RankKind]
+    tokens: Ownership | None
+    text: Excerpt | None
+    faults: list[StepFault]
+
+
+@dataclass
+class PlanReport:
+    """`ranks[dp][microbatch]` are the lengths of a row's documents."""
+
+    max_tokens: int
+    ranks: list[list[list[int]]]
+    real_token_share: float
+    imbalance: float
+
+
+@dataclass
+class Finding:
+    """A mistake in the data if `fails`, and otherwise something that may be meant. It names the first place."""
+
+    kind: str
+    fails: bool
+    message: str
+    fix: str
+    batch: int
+    row: int | None = None
+    position: int | None = None
+    context: str | None = None
+
+
+@dataclass
+class Bin:
+    shortest: int
+    longest: int
+    samples: int
+
+
+@dataclass
+class Lengths:
+    """`slots` count the padding too. `trained` is `None` without a label or weight for each token."""
+
+    samples: int
+    tokens: int
+    slots: int
+    trained: int | None
+    histogram: list[Bin]
+
+
+@dataclass
+class Report:
+    script: str
+    asked_batches: int
+    dp_rank: int
+    source: str
+    layout: dict[str, int]
+    step: str
+    plan: PlanReport | None
+    batches: list[BatchReport]
+    judged_batches: int
+    lengths: Lengths | None
+    findings: list[Finding]
+    checked: list[str]
+    not_checked: dict[str, str]  # with the reason
+
+    @property
+    def failures(self) -> int:
+        return sum(len(batch.faults) for batch in self.batches) + sum(one.fails for one in self.findings)

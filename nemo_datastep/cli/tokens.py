@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from nemo_datastep.errors import CaptureError
+from nemo_datastep.cli.report import Excerpt, Ownership, RankTokens, TextRun
+from nemo_datastep.cli.tokenizer import Tokenizer
 from nemo_datastep.step.field import IGNORE_INDEX
 from nemo_datastep.step.host import on_host
 from nemo_datastep.step.targets import moved_left
@@ -17,7 +16,6 @@ from nemo_datastep.testing.faults import Audit
 
 _CELLS = 64
 _TEXT_TOKENS = 400
-Decode = Callable[[list[int]], str]
 
 
 def _trained(audit: Audit) -> np.ndarray:
@@ -37,8 +35,7 @@ def _trained(audit: Audit) -> np.ndarray:
     return trained
 
 
-def ownership(audit: Audit) -> dict[str, Any] | None:
-    """Counts for the whole batch, and a picture of its packed rows or of its first dense row."""
+def ownership(audit: Audit) -> Ownership | None:
     if "" not in audit.places or len(audit.last_stage) < len(audit.places[""]):
         return None
     anchor, layout, packed = audit.anchors[""], audit.layout, audit.documents is not None
@@ -58,40 +55,17 @@ def ownership(audit: Audit) -> dict[str, Any] | None:
         seen = np.zeros((cells, 3), dtype=bool)
         seen[where[inside] * cells // total, marks[inside]] = True
         picture = "".join("+" if cell.sum() > 1 else "#-."[cell.argmax()] if cell.any() else " " for cell in seen)
-        counts = {
-            "valid": int(trained.sum()),
-            "masked": int((places >= 0).sum() - trained.sum()),
-            "padding": int((places < 0).sum()),
-        }
-        ranks.append({"cp": cp, **counts, "picture": picture})
+        valid, real = int(trained.sum()), int((places >= 0).sum())
+        ranks.append(RankTokens(cp, valid, real - valid, places.size - real, picture))
     starts = set(((lengths.cumsum() - lengths) * cells // total).tolist())
-    return {
-        "rows": anchor.rows,
-        "length": anchor.length,
-        "documents": len(lengths) if packed else None,
-        "pictured_tokens": total,
-        "document_starts": "".join("|" if cell in starts else " " for cell in range(cells)),
-        "ranks": ranks,
-    }
+    marked = "".join("|" if cell in starts else " " for cell in range(cells))
+    return Ownership(anchor.rows, anchor.length, len(lengths) if packed else None, total, marked, ranks)
 
 
-def decoder(name: str) -> Decode:
-    if name == "bytes":
-        return lambda ids: bytes(ids).decode(errors="replace")
-    try:
-        from transformers import AutoTokenizer
-
-        return AutoTokenizer.from_pretrained(name).decode
-    except (ImportError, OSError, ValueError) as error:
-        raise CaptureError(
-            f"gave batches, but --tokenizer {name} cannot be loaded with transformers: {error}"
-        ) from error
-
-
-def text(audit: Audit, decode: Decode) -> dict[str, Any] | None:
+def excerpt(audit: Audit, tokenizer: Tokenizer) -> Excerpt | None:
     """The start of the first row, in runs of tokens that the loss does or does not ask the model for."""
     anchor = audit.anchors.get("")
-    if anchor is None or audit.whole is None or len(anchor.entry.shape) != 2 or anchor.dim != 1:
+    if not tokenizer.size or anchor is None or audit.whole is None or len(anchor.entry.shape) != 2 or anchor.dim != 1:
         return None
     if (tokens := audit.whole.values[anchor.entry.path]).is_floating_point():
         return None
@@ -99,14 +73,6 @@ def text(audit: Audit, decode: Decode) -> dict[str, Any] | None:
     # A position asks for the token that follows it, unless its labels were taken for shifted and are not.
     if not any(one.targets.objection and one.targets.shifted for one in audit.descriptions[:1]):
         trained = np.concatenate([[False], trained[:-1]])
-    runs = []
-    for is_trained, run in itertools.groupby(
-        zip(ids[:_TEXT_TOKENS].tolist(), trained.tolist(), strict=False), lambda pair: pair[1]
-    ):
-        run_ids = [token for token, _ in run]
-        try:
-            decoded = decode(run_ids)
-        except (ValueError, OverflowError, IndexError):  # ids that this tokenizer does not have
-            decoded = str(run_ids)
-        runs.append({"text": decoded, "trained": is_trained})
-    return {"tokens": min(len(ids), _TEXT_TOKENS), "runs": runs}
+    pairs = list(zip(ids.tolist(), trained.tolist(), strict=True))[:_TEXT_TOKENS]
+    runs = itertools.groupby(pairs, lambda pair: pair[1])
+    return Excerpt(len(pairs), [TextRun(tokenizer.decode(id_ for id_, _ in run), mark) for mark, run in runs])

@@ -24,6 +24,15 @@ from nemo_datastep.topology import Rank
 _READS_OF_A_SAMPLE_IN_DOUBT = 8  # to tell another dataset from a random augmentation
 
 
+class BadValue(BatchError):
+    """`at` is its index in the tensor at `path`, and `switch` the field of `Checks` that refused it."""
+
+    path: tree.Path
+    shape: tuple[int, ...]
+    at: list[int]
+    switch: str
+
+
 @hyperparameter
 @dataclass(frozen=True)
 class Checks:
@@ -164,7 +173,9 @@ def _check_finite(path: tree.Path, tensor: Tensor, may_be_infinite: bool) -> Non
 def _refuse(path: tree.Path, numbers: np.ndarray, bad: np.ndarray, reason: str, switch: str) -> None:
     if bad.any():
         at = np.argwhere(bad)[0].tolist()
-        raise BatchError(
+        error = BadValue(
             f"'{tree.dotted(path)}' holds {numbers[tuple(at)].item()} at {at}, which {reason}. "
             f"If this is meant: checks=Checks({switch}=False)."
         )
+        error.path, error.shape, error.at, error.switch = path, numbers.shape, at, switch
+        raise error

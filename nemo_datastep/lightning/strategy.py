@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
 from megatron.core.distributed import DistributedDataParallelConfig
 from torch import nn
 
@@ -124,7 +126,8 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
         model = model_of(module)[1]
         if self._trained_model[0] is module and self._trained_model[1] is not model and not trainer.ckpt_path:
             raise ValueError("configure_model() replaced the trained model with a new one. Return early if it exists.")
-        precision: Any = self.precision_plugin
+        precision = self.precision_plugin
+        assert isinstance(precision, MegatronPrecision)
         if (dtype := as_list(model)[0].config.params_dtype) is not precision.dtype:
             raise ValueError(
                 f"The model's config has params_dtype={dtype}, and the Trainer has precision='{precision.precision}'."
@@ -145,6 +148,11 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
             self.setup_optimizers(trainer)
             precision.adopt(self.optimizers[0], schedule.ddp, self._steps.allows_update)
             self._updater = precision.updater
+            if (self.distributed_optimizer or dtype is not torch.float32) and options.hooks_see_gradients(module):
+                rank_zero_warn(
+                    "With bf16 or the distributed optimizer, the model's parameters have no .grad. In your hooks, use "
+                    "those of optimizer.param_groups, and clip with gradient_clip_val."
+                )
 
     # Checkpoints
 
@@ -152,7 +160,7 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
         prefix = model_of(self._module)[0] + "."
         return {key: value for key, value in self._module.state_dict().items() if not key.startswith(prefix)}
 
-    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         return {}  # it goes into the shards
 
     def write_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path) -> None:

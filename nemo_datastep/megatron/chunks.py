@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -59,7 +59,7 @@ def seeded_for_building() -> Iterator[None]:
         yield
 
 
-def transformer_config(config_class: Any = TransformerConfig, **settings: Any) -> Any:
+def transformer_config(config_class: type[TransformerConfig] = TransformerConfig, **settings: Any) -> TransformerConfig:
     """A `TransformerConfig` with this run's layout and precision filled in, checked against the model's size.
 
     The precision is torch's default dtype, which the strategy sets from `Trainer(precision=...)`.
@@ -71,6 +71,8 @@ def transformer_config(config_class: Any = TransformerConfig, **settings: Any) -
         raise LayoutError(f"The model's {layers} layers do not divide over {stages}. Change one of them.")
     if heads % size.tp:
         raise LayoutError(f"The model's {heads} attention heads do not divide over tp={size.tp}. Change one of them.")
+    if (width := settings.get("ffn_hidden_size") or 0) % size.tp:
+        raise LayoutError(f"The model's MLP width of {width} does not divide over tp={size.tp}. Change one of them.")
     dtype = torch.bfloat16 if settings.get("bf16") else settings.get("params_dtype", torch.get_default_dtype())
     layout: dict[str, object] = {
         "tensor_model_parallel_size": size.tp,
@@ -107,19 +109,19 @@ class ModelChunks(nn.ModuleList):
                 for vp in range(vp_size)
             )
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         return running_chunk(self)(*args, **kwargs)
 
 
-def running_chunk(model: nn.Module) -> Any:
+def running_chunk(model: nn.Module) -> Chunk:
     return model[live.current_rank().vp] if isinstance(model, ModelChunks) else model
 
 
-def as_list(model: Any) -> list[Any]:
+def as_list(model: nn.Module | Sequence[nn.Module]) -> list[Chunk]:
     return list(model) if isinstance(model, (nn.ModuleList, list, tuple)) else [model]
 
 
-def sharded_state(chunk: Any) -> dict[str, Any]:
+def sharded_state(chunk: Chunk) -> dict[str, Any]:
     if not hasattr(chunk, "sharded_state_dict"):
         raise TypeError(f"{type(chunk).__name__} has no sharded_state_dict(). Derive it from MegatronModule.")
     return chunk.sharded_state_dict(metadata={"dp_cp_group": state.dp_cp_group()})
@@ -132,6 +134,8 @@ def init_weights(model: nn.Module, seed: int = 0) -> None:
     It uses the config's init methods. Biases become 0, and vectors of one value, such as a norm's, stay.
     """
     for chunk in as_list(model):
+        if any(parameter.is_meta for parameter in chunk.parameters()):
+            continue
         config, shards = chunk.config, sharded_state(chunk)
         for name, parameter in chunk.named_parameters():
             if name.endswith("bias"):

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._dynamo import trace_rules
+from torch.distributed import ProcessGroup
 from torch.overrides import TorchFunctionMode
 
 from nemo_datastep.megatron import compat
@@ -23,7 +24,7 @@ from nemo_datastep.megatron import compat
 _CPU = torch.device("cpu")
 
 
-def _is_cuda(device: Any) -> bool:
+def _is_cuda(device: object) -> bool:
     if isinstance(device, torch.device):
         return device.type == "cuda"
     return type(device) is int or (isinstance(device, str) and device.startswith("cuda"))
@@ -45,7 +46,7 @@ def _device(*args: Any, **kwargs: Any) -> torch.device:
     return _CPU if args and _is_cuda(args[0]) else torch.device(*args, **kwargs)
 
 
-def _stay(tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+def _stay(tensor: Tensor, *_: object, **__: object) -> Tensor:
     return tensor
 
 
@@ -60,7 +61,7 @@ _REPLACED: dict[Any, Callable[..., Any]] = {
 
 
 class _CudaIsCpu(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         if not kwargs:
             return _REPLACED.get(func, func)(*args)
         if _is_cuda(kwargs.get("device")):
@@ -73,23 +74,23 @@ class _CudaIsCpu(TorchFunctionMode):
 class _Stream:
     """A stream or an event. The CPU does its work in order, so there is never anything to wait for."""
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         pass
 
-    def synchronize(self, *_: Any) -> None:
+    def synchronize(self, *_: object) -> None:
         pass
 
-    def record_event(self, *_: Any) -> _Stream:
+    def record_event(self, *_: object) -> _Stream:
         return self
 
     wait_stream = wait_event = wait = record = synchronize
 
 
-def _get_rng_state(*_: Any, **__: Any) -> Tensor:
+def _get_rng_state(*_: object, **__: object) -> Tensor:
     return torch.get_rng_state()
 
 
-def _set_rng_state(state: Tensor, *_: Any, **__: Any) -> None:
+def _set_rng_state(state: Tensor, *_: object, **__: object) -> None:
     torch.set_rng_state(state)
 
 
@@ -97,6 +98,22 @@ def _all_to_all(original: Callable[..., object], *args: object, **kwargs: Any) -
     # On a GPU the sizes reach it as arrays, after a copy to the host that is skipped here.
     sizes = {name: value.tolist() for name, value in kwargs.items() if isinstance(value, (Tensor, np.ndarray))}
     return original(*args, **kwargs | {name: value for name, value in sizes.items() if name.endswith("split_sizes")})
+
+
+def _all_gather(
+    original: Callable[..., object],
+    tensor_list: list[Tensor],
+    tensor: Tensor,
+    group: ProcessGroup | None = None,
+    **kwargs: bool,
+) -> object:
+    """Unlike NCCL, gloo gathers only parts of one size."""
+    if all(part.shape == tensor.shape for part in tensor_list):
+        return original(tensor_list, tensor, group, **kwargs)
+    tensor_list[torch.distributed.get_rank(group)].data.copy_(tensor)
+    for rank, part in enumerate(tensor_list):
+        torch.distributed.broadcast(part.data, group=group, group_src=rank)
+    return None
 
 
 def _not_about_rng(record: logging.LogRecord) -> bool:
@@ -145,8 +162,10 @@ def stand_in() -> Iterator[None]:
             patch.multiple(tracker, _get_cuda_rng_state=_get_rng_state, _set_cuda_rng_state=_set_rng_state)
         )
         stack.enter_context(cuda_is_cpu())
-        exchange = functools.partial(_all_to_all, torch.distributed.all_to_all_single)
-        stack.enter_context(patch.object(torch.distributed, "all_to_all_single", exchange))
+        for name, collective in (("all_to_all_single", _all_to_all), ("all_gather", _all_gather)):
+            stack.enter_context(
+                patch.object(torch.distributed, name, functools.partial(collective, vars(torch.distributed)[name]))
+            )
         stack.enter_context(
             patch.multiple(torch.cuda, manual_seed=seed, get_rng_state=_get_rng_state, set_rng_state=_set_rng_state)
         )

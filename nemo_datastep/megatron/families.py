@@ -62,7 +62,15 @@ _READ = (
     *("mlp_bias", "rope_theta", "rope_scaling", "rope_parameters", "layer_types", "sliding_window"),
     *("use_sliding_window", "max_window_layers"),
 )
-_WITHOUT_EFFECT = ("initializer_range", "pretraining_tp", "torch_dtype", "is_llama_config", "transformers.js_config")
+_WITHOUT_EFFECT = (
+    *("initializer_range", "pretraining_tp", "torch_dtype", "is_llama_config", "transformers.js_config"),
+    *("max_sequence_length", "gradient_checkpointing", "tokenizer_class", "use_bfloat16", "output_past"),
+)
+# Further settings of megatron-core under which the weights would mean something else.
+_FIXED = (
+    *("window_size", "window_attn_skip_freq", "rotary_interleaved", "no_rope_freq", "num_moe_experts", "add_qkv_bias"),
+    *("layernorm_zero_centered_gamma", "apply_residual_connection_post_layernorm", "mtp_num_layers"),
+)
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the length
 
 
@@ -88,7 +96,9 @@ class Architecture:
                 and not key.startswith(("_", "unsloth"))
                 and not key.endswith("_token_id")
             ):
-                raise _unknown(folder, f"the setting {key}={value!r}. If it has no effect, remove it from {CONFIG}")
+                raise _unknown(
+                    folder, f"the setting {key}={value!r}. If it has no effect, remove it in a copy of the folder"
+                )
         self.config: PretrainedConfig = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self.family, config = family, self.config
         self.rope: dict[str, Any] = getattr(config, "rope_parameters", None) or config.rope_scaling or {}
@@ -119,6 +129,13 @@ class Architecture:
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
         return (None, 1.0) if self.rope_type == "default" else ROPE_INIT_FUNCTIONS[self.rope_type](self.config, "cpu")
+
+    def check_overrides(self, overrides: dict[str, object]) -> None:
+        settings = self.megatron_settings()
+        for name, value in overrides.items():
+            is_fixed = name in (*settings, *_FIXED) and not name.endswith("dropout")
+            if is_fixed and (value or None) != (settings.get(name) or None):
+                raise LayoutError(f"{name}={value!r} would make another model than the one whose weights are loaded.")
 
     def megatron_settings(self) -> dict[str, object]:
         settings = {ours: getattr(self.config, theirs) for ours, theirs in SETTINGS.items()}

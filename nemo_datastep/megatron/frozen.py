@@ -27,5 +27,8 @@ class Frozen:
         """What `step` returned for the running microbatch, on the last stage."""
         scope = live.current_scope()
         if scope is None or self not in scope.outputs:
-            raise RuntimeError("A Frozen model has an output only inside a step, where current_rank().is_last.")
+            raise RuntimeError(
+                "A Frozen model has an output only inside a step, where current_rank().is_last, and only if it is an "
+                "attribute of the LightningModule itself or is in MegatronParallel(frozen=[...])."
+            )
         return scope.outputs[self]

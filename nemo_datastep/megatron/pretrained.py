@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -31,7 +32,8 @@ _FILE_BYTES = 2**30
 class Pretrained(ModelChunks):
     """It remembers where it came from."""
 
-    source: Path
+    settings: dict[Path, bytes]
+    parameter_names: set[str]
     architecture: Architecture
     stored: dict[str, folders.Stored]
 
@@ -43,12 +45,15 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], **config_overrides: 
     """
     rank, source = running_rank(), folders.local_folder(name_or_folder)
     architecture = Architecture(source)
+    architecture.check_overrides(config_overrides)
     stored, given = folders.stored_tensors(source), architecture.config
     _check_tensors(source, stored, architecture)
     # Not perform_initialization=False, which would leave the parameters without their marks of tensor parallelism.
     settings = dict.fromkeys(("init_method", "output_layer_init_method", "embedding_init_method"), nn.init.zeros_)
     stages = {} if any(map(config_overrides.get, UNEVEN_STAGES)) else _stages(given.num_hidden_layers)
-    config = transformer_config(**architecture.megatron_settings() | settings | stages | config_overrides)
+    config = transformer_config(
+        TransformerConfig, **architecture.megatron_settings() | settings | stages | config_overrides
+    )
     build = functools.partial(
         GPTModel,
         config,
@@ -60,12 +65,13 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], **config_overrides: 
         share_embeddings_and_output_weights=given.tie_word_embeddings,
     )
     model = Pretrained(build)
-    model.source, model.architecture, model.stored = source, architecture, stored
+    model.settings, model.architecture, model.stored = folders.read_settings(source), architecture, stored
     with World(rank).together():
         for chunk in model:
             _fit(chunk, architecture, rank.tp)
             for name, parts in _by_name(chunk, architecture, rank.tp):
                 _read(name, parts, stored, given.tie_word_embeddings)
+    model.parameter_names = set(dict(model.named_parameters()))
     return model
 
 
@@ -79,11 +85,15 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     world, stored = World(rank := running_rank()), model.stored
     written: dict[str, str] = {}
     total = sum(tensor.nbytes for tensor in stored.values())
-    with folders.replacing(Path(folder), model.source, world) as draft:
+    with world.together():
+        if odd := model.parameter_names ^ dict(model.named_parameters()).keys():
+            raise LayoutError(f"'{min(odd)}' was added or removed since loading, and would be lost. Merge it first.")
+    with folders.replacing(Path(folder), model.settings, world) as draft:
         tensors = _whole_tensors(model, rank.tp) if rank.dp == rank.cp == 0 else iter(())
         with world.together():
             try:
                 for number, own in enumerate(_in_files(tensors, min(_FILE_BYTES, total // 8))):
+                    folders.check_finite(own)
                     save_file(own, draft / (file := f"model-{rank.pp:03}-{number:05}.safetensors"), {"format": "pt"})
                     written |= dict.fromkeys(own, file)
             finally:
@@ -127,9 +137,20 @@ def _fit(chunk: Chunk, architecture: Architecture, tp_rank: int) -> None:
             layer.get_submodule(module).bias = None
     if (frequencies := architecture.scaled_rope()[0]) is not None:
         chunk.rotary_pos_emb.inv_freq = frequencies.to(chunk.rotary_pos_emb.inv_freq)
+    if chunk.pre_process and (pad := architecture.config.pad_token_id) is not None:
+        hook = functools.partial(_detach_pad_token, pad % architecture.config.vocab_size, tp_rank)
+        chunk.embedding.word_embeddings.register_forward_hook(hook)
     padded, chunk.vocab_size = chunk.vocab_size, architecture.config.vocab_size
     if chunk.post_process and padded > chunk.vocab_size:
         chunk.output_layer.register_forward_hook(functools.partial(_hide_padding, chunk.vocab_size, padded, tp_rank))
+
+
+def _detach_pad_token(pad: int, tp_rank: int, embedding: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
+    """transformers gives its row no gradient."""
+    is_pad = args[0] == pad
+    if embedding.reduce_scatter_embeddings:
+        is_pad = is_pad.T.split(len(output))[tp_rank]
+    return torch.where(is_pad[..., None], output.detach(), output)
 
 
 def _hide_padding(

@@ -15,6 +15,7 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor, nn
 
 from nemo_datastep import live
+from nemo_datastep.errors import LayoutError
 from nemo_datastep.feed.randomness import mix, run_seed
 from nemo_datastep.feed.world import World
 from nemo_datastep.megatron import compat, state
@@ -23,7 +24,7 @@ from nemo_datastep.megatron.chunks import Chunk
 from nemo_datastep.megatron.filler import StageFiller
 from nemo_datastep.megatron.frozen import Frozen
 from nemo_datastep.megatron.shapes import PipelineShapes
-from nemo_datastep.megatron.tying import TiedEmbedding, tie
+from nemo_datastep.megatron.tying import TiedEmbedding, freeze_all_copies, tie
 from nemo_datastep.running.backend import Finish
 from nemo_datastep.running.loss import no_loss
 from nemo_datastep.running.microbatches import Forward, Microbatch, Prepared
@@ -71,6 +72,11 @@ class Schedule:
         self.fillers, self._size = [stage.filler for stage in self.stages], self.ranks[0].topology
         self._parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
         self._shapes = {training: PipelineShapes(chunks[0]) for training in (False, True)}
+        if any(chunk in model.chunks for model in frozen for chunk in chunks):
+            raise ValueError("Frozen(...) holds the trained model itself, so nothing would train. Load a second one.")
+        if ddp_config and self._size.pp > 1:
+            freeze_all_copies(chunks, self.world)
+        self._without_buffers = [parameter for parameter in self._parameters if not parameter.requires_grad]
         self._frozen = [(model, Schedule(model.chunks, step_cuts, None)) for model in frozen]
         if self._tied and ddp_config and ddp_config.use_distributed_optimizer:
             raise ValueError("The distributed optimizer does not serve multi-token prediction on a stage of its own.")
@@ -104,6 +110,9 @@ class Schedule:
             parameter.grad = None
         for replica in self.ddp if training else ():
             replica.zero_grad_buffer()
+        if training and any(parameter.requires_grad for parameter in self._without_buffers):
+            for scope in prepared.scopes:
+                scope.refusal = LayoutError("A parameter was unfrozen after the run began, and has no gradient buffer.")
         for model, schedule in self._frozen:
             schedule._run_frozen(model, prepared, counts, self.fillers)
         slots, group = max(counts), self.stages[0].config.microbatch_group_size_per_vp_stage

@@ -38,7 +38,17 @@ class TiedEmbedding:
 
 def _holds_a_copy(chunk: Chunk) -> bool:
     tied_output = chunk.post_process and chunk.share_embeddings_and_output_weights
-    return bool(chunk.pre_process or chunk.mtp_process or tied_output)
+    return bool(chunk.pre_process or getattr(chunk, "mtp_process", False) or tied_output)
+
+
+def freeze_all_copies(chunks: Sequence[Chunk], world: World) -> None:
+    """Freezing one copy of a tied embedding freezes all, as it does in one process. They would wait for each other."""
+    tied = [chunk for chunk in chunks if hasattr(chunk, "shared_embedding_or_output_weight") and _holds_a_copy(chunk)]
+    weights = [chunk.shared_embedding_or_output_weight() for chunk in tied]
+    weights = [weight for weight in weights if weight is not None]
+    if world.largest(not all(weight.requires_grad for weight in weights))[0]:
+        for weight in weights:
+            weight.requires_grad_(False)
 
 
 def tie(chunks: Sequence[Chunk], world: World) -> TiedEmbedding | None:

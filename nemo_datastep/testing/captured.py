@@ -30,19 +30,19 @@ class Request:
     script: str
     args: list[str]
     batches: int
-    mocks: dict[str, Any] = field(default_factory=dict)
+    mocks: dict[str, object] = field(default_factory=dict)
     loader: int | str | None = None
     dp_rank: int = 0
     then: str | None = None
-    options: dict[str, Any] = field(default_factory=dict)
+    options: object = None
 
 
 def capture(
     script: str | os.PathLike[str],
-    args: Sequence[Any] = (),
+    args: Sequence[object] = (),
     batches: int = 2,
     *,
-    mock: Iterable[str] | Mapping[str, Any] = (),
+    mock: Iterable[str] | Mapping[str, object] = (),
     loader: int | str | None = None,
     dp_rank: int = 0,
     timeout: float = 120,
@@ -53,11 +53,12 @@ def capture(
 
     mock: callables to replace, such as "transformers.AutoModelForCausalLM.from_pretrained" or the name
         of one in the script. They return a model without weights, or what a dict gives as their stand-in.
-    loader: where several are read at once, its number or key.
+    loader: where several could be the training one, its number or key.
     dp_rank: whose batches to take, in a Lightning script.
     """
     if isinstance(args, str):
         raise TypeError(f"args is a list of words: args={args.split()}.")
+    mocks: dict[str, object]
     mocks = dict(mock) if isinstance(mock, Mapping) else dict.fromkeys([mock] if isinstance(mock, str) else mock)
     found = run_script(Request(os.fspath(script), list(map(str, args)), batches, mocks, loader, dp_rank), timeout)
     if len(found) < batches:

@@ -10,8 +10,10 @@ import pkgutil
 import sys
 import traceback
 import types
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 from unittest.mock import patch
 
 import cloudpickle
@@ -22,9 +24,13 @@ from nemo_datastep.packing import source
 from nemo_datastep.packing.plan import StepPlan, plan_step
 from nemo_datastep.testing import watch_lightning
 from nemo_datastep.testing.captured import Request, kill_descendants
-from nemo_datastep.testing.watch_loaders import Found, LoaderWatch
-from nemo_datastep.testing.weightless import stand_in_for
+from nemo_datastep.testing.found import Found, Planned
+from nemo_datastep.testing.placeholders import stand_in_for
+from nemo_datastep.testing.watch_loaders import LoaderWatch, wrap_on_import
 from nemo_datastep.topology import Topology
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def main() -> None:
@@ -34,13 +40,19 @@ def main() -> None:
     request: Request = pickle.loads(pickled)
     sys.path[:] = own_path
 
-    planned: list[tuple[list[int], dict[str, Any]]] = []
+    planned: list[Planned] = []
+    tokenizers: dict[tuple[type, str], PreTrainedTokenizerBase] = {}
 
     def note_plan(lengths: list[int], topology: Topology, **options: Any) -> StepPlan:
-        planned.append((lengths, options))
+        planned.append(Planned(lengths, options))
         return plan_step(lengths, topology, **options)
 
+    def note_tokenizer(original: Callable[..., None], made: PreTrainedTokenizerBase, args: tuple, kwargs: dict) -> None:
+        original(*args, **kwargs)
+        tokenizers[type(made), made.name_or_path] = made
+
     vars(source)["plan_step"] = note_plan
+    wrap_on_import("transformers.tokenization_utils_base", "PreTrainedTokenizerBase.__init__", note_tokenizer)
 
     def finish(outcome: Found | str) -> NoReturn:
         # No exception is raised, since the script might catch it and train after all.
@@ -51,7 +63,8 @@ def main() -> None:
             if not outcome.batches:
                 raise CaptureError("has a training loader that gave no batch.")
             outcome.planned = next(iter(planned), None)
-            result = pkgutil.resolve_name(request.then)(outcome, **request.options) if request.then else outcome.batches
+            outcome.tokenizer = next(iter(tokenizers.values())) if len(tokenizers) == 1 else None
+            result = pkgutil.resolve_name(request.then)(outcome, request.options) if request.then else outcome.batches
             pickled = cloudpickle.dumps((None, result))
         except CaptureError as error:
             pickled = pickle.dumps((str(error), None))
@@ -72,8 +85,10 @@ def main() -> None:
         finish(str(error))
     except SystemExit as stop:
         if stop.code:
+            watch.stopped_in_a_step()
             finish(f"exited early with {stop.code!r}.")
     except BaseException as error:
+        watch.stopped_in_a_step()
         traceback.print_exc()
         finish(f"crashed with {type(error).__name__}.")
     watch.script_ended()
@@ -86,7 +101,7 @@ def _load(request: Request) -> tuple[types.CodeType, types.ModuleType]:
         sys.path[0] = str(path.resolve().parent)
     else:
         spec = _find_module(request.script)
-        module.__spec__, module.__package__, path = spec, spec.parent, Path(spec.origin)
+        module.__spec__, module.__package__, path = spec, spec.parent, Path(spec.origin or "")
     module.__file__ = str(path.absolute())
     sys.argv[:] = [str(path), *request.args]
     tree = ast.parse(path.read_bytes(), module.__file__)
@@ -96,7 +111,7 @@ def _load(request: Request) -> tuple[types.CodeType, types.ModuleType]:
     return compile(ast.fix_missing_locations(tree), module.__file__, "exec", dont_inherit=True), module
 
 
-def _find_module(name: str) -> Any:
+def _find_module(name: str) -> ModuleSpec:
     spec = None
     if not name.endswith(".py") and all(part.isidentifier() for part in name.split(".")):
         try:
@@ -111,7 +126,7 @@ def _find_module(name: str) -> Any:
     return spec
 
 
-def _mock(name: str, replacement: Any, tree: ast.Module, module: types.ModuleType) -> None:
+def _mock(name: str, replacement: object, tree: ast.Module, module: types.ModuleType) -> None:
     owner = name.split(".")[0]
     for place, statement in enumerate(tree.body):
         if isinstance(statement, (ast.FunctionDef, ast.ClassDef)) and statement.name == owner:

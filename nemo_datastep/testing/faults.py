@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,7 +46,7 @@ class StepFaults(AssertionError):
         self.faults = faults
 
 
-def check_step(step: Step, batch: Any, topology: Topology, *, split: str | None = _OWN_SPLIT) -> None:
+def check_step(step: Step, batch: object, topology: Topology, *, split: str | None = _OWN_SPLIT) -> None:
     """Run `step` on `batch` as every kind of rank, and raise an `AssertionError` that lists its `.faults`.
 
     `split` is the layout that the model expects: a `DataStep`'s own, and otherwise "zigzag".
@@ -57,7 +58,9 @@ def check_step(step: Step, batch: Any, topology: Topology, *, split: str | None 
 class Audit:
     """A step's faults on one batch, and what was seen on the way: each rank's tensors and tokens."""
 
-    def __init__(self, step: Step, item: Any, topology: Topology, split: str | None = _OWN_SPLIT) -> None:
+    def __init__(
+        self, step: Step, item: object, topology: Topology, split: str | None = _OWN_SPLIT, whole_only: bool = False
+    ) -> None:
         self._step, self._topology, self._fields = step, topology, trace.fields_of(step)
         self._split = (step.split if isinstance(step, DataStep) else "zigzag") if split is _OWN_SPLIT else split
         self._labels = step.labels if isinstance(step, DataStep) else "auto"
@@ -69,9 +72,14 @@ class Audit:
         self.layout: Layout | None = None  # of the main sequence, if the step follows it
         self.documents: Documents | None = None
         self.descriptions: list[Description] = []  # of the plain process's result
+        self._transposed: list[tree.Path] = []
+        with suppress(Exception):  # a step that fails is reported by the runs below
+            self._transposed = trace.transposed_keys(step, item)
         self.whole = self._run(item, Rank())
         if self.whole is not None:
-            self._audit(item, self.whole)
+            self.descriptions = self._describe(self.whole.values)
+            if not whole_only:
+                self._audit(item, self.whole)
 
     @property
     def faults(self) -> list[Fault]:
@@ -81,7 +89,7 @@ class Audit:
         key = path if isinstance(path, str) else tree.dotted(path)
         self._found.setdefault((kind, key), Fault(kind, key, detail))  # the first rank stands for the rest
 
-    def _run(self, item: Any, rank: Rank) -> Run | None:
+    def _run(self, item: object, rank: Rank) -> Run | None:
         try:
             run = trace.run_as(self._step, item, rank)
         except Exception as error:
@@ -89,14 +97,14 @@ class Audit:
             return None
         if run.changed:
             self._report("changed input", run.changed, f"differs after the call on rank {rank}.")
-        return run
+        return run.with_rows_first(self._transposed)
 
-    def _audit(self, item: Any, whole: Run) -> None:
+    def _audit(self, item: object, whole: Run) -> None:
         entries = trace.entries_of(whole.values, self._fields)
         self._check_dropped(trace.entries_of(tree.leaves(unwrap(item)), self._fields), entries, whole)
         variants = [(item, whole)]
         try:
-            self.documents, self.descriptions = Share(whole.batch).part.documents, self._describe(whole.values)
+            self.documents = Share(whole.batch).part.documents
             if self._split is not None:
                 self.anchors, numbered = trace.anchors_of(entries), trace.probe(item, self._fields)
                 if (numbered_whole := self._run(numbered, Rank())) is not None:
@@ -111,7 +119,7 @@ class Audit:
                     continue
                 self._compare(values, run, rank)
                 if number == 0:
-                    self.tensors[rank] = trace.entries_of(run.values, self._fields)
+                    self.tensors[rank] = trace.entries_of(run.returned, self._fields)
                     self.last_stage |= {rank.cp: run} if rank.is_last else {}
         if len(self.tensors) == self._topology.stages * self._topology.cp:
             self._check_routing(entries)
@@ -136,7 +144,7 @@ class Audit:
             if matters and entry.path not in kept and (not renames or whole.values.get(entry.path, 0) is None):
                 self._report("missing", entry.path, "is dropped on every rank.")
 
-    def _check_tp_peers(self, item: Any) -> None:
+    def _check_tp_peers(self, item: object) -> None:
         for rank, entries in self.tensors.items():
             if not rank.cp and (run := self._run(item, peer := replace(rank, tp=1))):
                 for entry in entries:
@@ -166,7 +174,7 @@ class Audit:
             if unshifted and is_cut and own.shift_labels is None and keys.shift_labels:
                 self._report("missing", keys.shift_labels, "is needed: the model would shift 'labels' after the cut.")
 
-    def _follow_tokens(self, numbered: Any, whole: Run) -> None:
+    def _follow_tokens(self, numbered: object, whole: Run) -> None:
         for sequence, anchor in self.anchors.items():
             path = anchor.entry.path
             stage = next(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, ValuesView
+from collections.abc import Callable, Collection, Iterator, Mapping, ValuesView
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,30 +21,64 @@ from nemo_datastep.step.names import Entry
 from nemo_datastep.testing.resumes import first_difference, snapshot
 from nemo_datastep.topology import Rank, Topology
 
-Step = Callable[[Any], Any]
+Step = Callable[[Iterator[Any]], object]
 
 
 @dataclass
 class Run:
-    """One call of the step: its result by path, and the first key of the input that it changed."""
+    """One call of the step: its result by path, and the first key of the input that it changed.
 
-    batch: Any
+    What it `returned` as [S, B] is [B, S] in `batch` and `values`.
+    """
+
+    batch: object
     values: tree.Leaves
     changed: str | None
+    returned: tree.Leaves
+
+    def with_rows_first(self, transposed: Collection[tree.Path]) -> Run:
+        turned = {
+            path: value.transpose(0, 1)
+            for path in transposed
+            if isinstance(value := self.values.get(path), Tensor) and value.ndim > 1
+        }
+        values = self.values | turned
+        return replace(self, batch=tree.rebuild(self.batch, values, []), values=values) if turned else self
 
 
-def run_as(step: Step, item: Any, rank: Rank) -> Run:
+def run_as(step: Step, item: object, rank: Rank) -> Run:
     rank = replace(rank, device="cpu")
     if is_pure(step):  # it changes no input, which spares a copy of the batch for each of many ranks
         result = step(iter([item]), rank=rank)  # type: ignore[call-arg]
-        return Run(result, leaves_of(result, fields_of(step)), None)
+        return Run(result, values := leaves_of(result, fields_of(step)), None, values)
     given = copy.deepcopy(item)
     before = snapshot(unwrap(given))
     with testing.as_rank(rank), OwnRandomness(0, watched=False):
         result = step(iter([given]))
     if isinstance(result, ValuesView):  # as Megatron-LM's get_batch returns it
         result = tuple(result)
-    return Run(result, leaves_of(result, fields_of(step)), first_difference(tree.leaves(unwrap(given)), before))
+    values = leaves_of(result, fields_of(step))
+    return Run(result, values, first_difference(tree.leaves(unwrap(given)), before), values)
+
+
+def transposed_keys(step: Step, item: object) -> list[tree.Path]:
+    """The keys that the step returns with the sequence first, where the batch had the rows first."""
+    fields = fields_of(step)
+    anchor = anchors_of(entries_of(leaves_of(unwrap(item), fields), fields)).get("")
+    if is_pure(step) or anchor is None or anchor.dim != 1:
+        return []
+    numbered = probe(item, fields)
+    given = [value for value in leaves_of(unwrap(numbered), fields).values() if isinstance(value, Tensor)]
+
+    def is_given(tensor: Tensor) -> bool:
+        return any(one.shape == tensor.shape and bool((one == tensor).all()) for one in given)
+
+    return [
+        path
+        for path, value in run_as(step, numbered, Rank()).values.items()
+        if isinstance(value, Tensor) and value.shape[:2] == (anchor.length, anchor.rows) and not is_given(value)
+        if anchor.rows != anchor.length or is_given(value.transpose(0, 1))
+    ]
 
 
 def leaves_of(batch: object, fields: Mapping[str, Field]) -> tree.Leaves:
@@ -100,7 +134,7 @@ def anchors_of(entries: list[Entry]) -> dict[str, Anchor]:
     return anchors
 
 
-def probe(item: Any, fields: Mapping[str, Field]) -> Any:
+def probe(item: object, fields: Mapping[str, Field]) -> object:
     """The batch with a different number, from 1, for each token, in every key that merely carries values."""
     raw = unwrap(item)
     given, values = tree.leaves(raw), leaves_of(raw, fields)
@@ -119,7 +153,7 @@ def probe(item: Any, fields: Mapping[str, Field]) -> Any:
                     numbers = (numbers * 0.618034 % 1) < 0.5
                 values[entry.path] = numbers.view(shape).expand(entry.shape).contiguous()
     numbered = tree.rebuild(raw, values, [path for path in values if path not in given])
-    return numbered if raw is item else (numbered, *item[1:])
+    return (numbered, *item[1:]) if raw is not item and isinstance(item, tuple) else numbered
 
 
 def places(anchor: Anchor, whole: Tensor, piece: Tensor) -> np.ndarray:

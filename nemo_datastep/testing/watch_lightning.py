@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
+import torch
 import torch.distributed as dist
+from torch import nn
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
 from nemo_datastep.lightning import internals
 from nemo_datastep.testing.captured import Request
-from nemo_datastep.testing.watch_loaders import Finish, Found, take
+from nemo_datastep.testing.found import Finish, Found, ModelFacts, take, vocab_size_of
+from nemo_datastep.testing.placeholders import AllOnMeta, Placeholder, on_meta_device
+from nemo_datastep.testing.watch_loaders import wrap_on_import
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
 
 
 def install(request: Request, finish: Finish, on_trainer: Callable[[], None]) -> None:
     for package in internals.PACKAGES:
         register_post_import_hook(lambda pl: _Watch(pl, request, finish, on_trainer), package)
+    wrap_on_import("nemo_datastep.megatron.pretrained", "load_pretrained", _load_no_weights)
 
 
 class _Watch:
@@ -66,32 +75,25 @@ class _Watch:
         batches = take((item[0] for item in iter(items.__next__, None)), self._request.batches, self._finish)
         if (key := self._request.loader) is not None:
             loaders = trainer.train_dataloader
-            keys = (
-                list(loaders)
-                if isinstance(loaders, dict)
-                else list(range(len(loaders)))
-                if isinstance(loaders, (list, tuple))
-                else []
-            )
+            keys = list(loaders) if isinstance(loaders, dict) else []
+            keys += range(len(loaders)) if isinstance(loaders, (list, tuple)) else []
             if key not in keys:
                 self._finish(f"has no training loader {key!r}; it has {keys or 'just one'}.")
-            batches = [batch[key] for batch in batches]
-        self._finish(Found(batches, "Lightning's training loader", in_lightning=True))
+            batches = [batch[key] for batch in batches]  # type: ignore[index]
+        facts = ModelFacts(vocab_size_of(module))
+        self._finish(Found(batches, "Lightning's training loader", look_at_model=lambda: facts, in_lightning=True))
 
     def _take_over(self, strategy: Any, trainer: Any) -> None:
         """Build no model: take the batches where the strategy would set the model up."""
 
         def setup(_: Any) -> NoReturn:
-            from nemo_datastep.lightning.options import data_step_of
-
             if self._request.loader is not None:
                 self._finish("has just one training loader, so there is none to pick.")
             batches = take(_microbatches(trainer), self._request.batches, self._finish)
-            module = trainer.lightning_module
-            set_too_late = "data_step" in inspect.unwrap(module.configure_model).__code__.co_names
-            step = _unknown_step if set_too_late else data_step_of(module)
+            look = functools.partial(_configure_without_weights, trainer.lightning_module)
+            source = type(strategy).__name__
             self._finish(
-                Found(batches, type(strategy).__name__, strategy.topology, step, strategy.checks, in_lightning=True)
+                Found(batches, source, strategy.topology, look, strategy.checks, True, strategy.reuse_example_batch)
             )
 
         vars(strategy).update(setup=setup, load_model_state_dict=lambda *_, **__: None)
@@ -99,8 +101,29 @@ class _Watch:
         internals.build_no_model(self._pl)
 
 
-def _unknown_step(_: Any) -> NoReturn:
-    raise LookupError("configure_model, which is not run here, sets the data step. Name it with --step module:name.")
+def _configure_without_weights(module: LightningModule) -> ModelFacts:
+    """`configure_model` knows the vocabulary, and may set the data step. On the meta device it allocates nothing."""
+    from nemo_datastep.lightning.options import data_step_of
+
+    def from_pretrained(_: object, owner: type, args: tuple, options: dict[str, object]) -> nn.Module:
+        return on_meta_device(owner, args[0], options)
+
+    wrap_on_import("transformers.modeling_utils", "PreTrainedModel.from_pretrained", from_pretrained)
+    failure = None
+    try:
+        with torch.device("meta"), AllOnMeta():
+            module.configure_model()
+    except Exception as error:
+        failure = f"{type(error).__name__}: {str(error)[:100]}"
+    return ModelFacts(vocab_size_of(module), data_step_of(module), failure)
+
+
+def _load_no_weights(_: object, __: object, args: tuple, kwargs: dict[str, object]) -> nn.Module:
+    from transformers import AutoConfig
+
+    model = Placeholder()
+    model.config = AutoConfig.from_pretrained(args[0] if args else kwargs["name_or_folder"], trust_remote_code=False)
+    return model
 
 
 def _microbatches(trainer: Any) -> Iterator[Any]:

@@ -1,33 +1,28 @@
 """Find the training batches of a plain loop, Accelerate or the transformers Trainer.
 
-Every pass over a loader is noted. The training one is being looped over when a model in training mode first
-runs with gradients, or else was read last before the first backward. So a peek at a batch, a pass for
-statistics or a first validation is not taken for it.
+Every pass over a loader is noted. The script is stopped where it begins to train, and the training pass is the one
+that is open then. So a peek at a batch, a pass for statistics or a first validation is not taken for it.
 """
 
 from __future__ import annotations
 
 import copy
-import dis
 import functools
-import inspect
-import itertools
 import os
-import sys
-import traceback
+import signal
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
-from nemo_datastep.feed.checks import Checks
 from nemo_datastep.testing.captured import Request
-from nemo_datastep.topology import Topology
+from nemo_datastep.testing.found import Finish, Found, ModelFacts, take, vocab_size_of
 
 _LOADERS = {
     "torch.utils.data": ["DataLoader"],
@@ -35,112 +30,94 @@ _LOADERS = {
     "accelerate.data_loader": ["DataLoaderShard", "DataLoaderDispatcher"],
     "nemo_datastep.feed.resumable": ["Resumable"],
 }
-
-
-@dataclass
-class Found:
-    """The batches, and what the script says about how they are used."""
-
-    batches: list[Any]
-    source: str
-    topology: Topology = field(default_factory=Topology)
-    data_step: Any = None
-    checks: Checks = field(default_factory=Checks)
-    in_lightning: bool = False
-    planned: tuple[list[int], dict[str, Any]] | None = (
-        None  # the first packed step's lengths, and `plan_step`'s options
-    )
-
-
-Finish = Callable[[Found | str], NoReturn]
-
-
-def take(batches: Iterator[Any], count: int, finish: Finish) -> list[Any]:
-    """Copies, since the script or the loader may change a batch afterwards."""
-    try:
-        return [copy.deepcopy(batch) for batch in itertools.islice(batches, count)]
-    except Exception as error:
-        traceback.print_exc()
-        finish(f"has a loader that failed with {type(error).__name__}.")
-
-
-def _called_in_a_loop() -> bool:
-    """Whether the code that is reading a batch can come back for another, which a peek cannot."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        code, here = frame.f_code, frame.f_lasti
-        if code.co_flags & inspect.CO_GENERATOR or Path(code.co_filename).parent == Path(__file__).parent:
-            continue  # a progress bar's loop, or our own
-        steps = list(dis.get_instructions(code))
-        for number, step in enumerate(steps):
-            jumps_back = step.opcode in dis.hasjrel + dis.hasjabs and step.argval <= here <= step.offset
-            # From Python 3.12 on, handlers lie at a function's end, and jump back without looping.
-            if jumps_back and not any(one.opname == "POP_EXCEPT" for one in steps[number - 4 : number]):
-                return True
-    return False
+_FORWARD_SECONDS = 10  # a large model on the CPU would not reach its backward pass in time
 
 
 @dataclass(eq=False)
 class _Pass:
-    name: str
-    iterator: Callable[[], Any]
-    batches: list[Any] = field(default_factory=list)
+    """`trained` and `evaluated` say how a model has run right after a batch of it was read."""
+
+    loader: Iterable[object]
+    iterator: Callable[[], _Watched | None]
+    batches: list[object] = field(default_factory=list)
     ended: bool = False
-    in_a_loop: bool = False
+    trained: bool = False
+    evaluated: bool = False
+
+    @property
+    def name(self) -> str:
+        dataset = getattr(self.loader, "dataset", None)
+        return type(self.loader).__name__ + ("" if dataset is None else f" over {type(dataset).__name__}")
+
+    @property
+    def is_open(self) -> bool:
+        return not self.ended and self.iterator() is not None
 
 
 class _Watched:
-    def __init__(self, inner: Iterator[Any], watch: LoaderWatch) -> None:
-        self._inner, self._watch = inner, watch
-        self.record: _Pass
+    def __init__(self, loader: Iterable[object], inner: Iterator[object], watch: LoaderWatch) -> None:
+        self.inner, self._watch, self.record = inner, watch, _Pass(loader, weakref.ref(self))
 
     def __iter__(self) -> _Watched:
         return self
 
-    def __next__(self) -> Any:
-        return self._watch.next_of(self.record, self._inner)
+    def __next__(self) -> object:
+        return self._watch.next_of(self.record, self.inner)
 
     def __len__(self) -> int:
-        return len(self._inner)  # type: ignore[arg-type]
+        return len(self.inner)  # type: ignore[arg-type]
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.inner, name)
 
 
 class LoaderWatch:
     def __init__(self, request: Request, finish: Finish) -> None:
         self._request, self._finish = request, finish
         self._passes: list[_Pass] = []
-        self._last_read: _Pass | None = None
+        self._read: list[_Pass] = []  # the one that was read last comes last
+        self._running: dict[_Pass, Iterator[object]] = {}  # open passes, while a model in training runs on a batch
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._depth, self._stopped, self._pid = 0, False, os.getpid()
         for module, classes in _LOADERS.items():
             for name in classes:
-                wrap = functools.partial(wrap_function_wrapper, name=f"{name}.__iter__", wrapper=self._iter)
-                register_post_import_hook(wrap, module)
-        torch.nn.modules.module.register_module_forward_pre_hook(self._before_forward)
+                wrap_on_import(module, f"{name}.__iter__", self._iter)
+        wrap_on_import("transformers.trainer", "Trainer.training_step", self._trainers_step)
         wrap_function_wrapper(torch.autograd, "backward", self._backward)
+        register_optimizer_step_pre_hook(lambda *_: self._begins_to_train())
+        nn.modules.module.register_module_forward_pre_hook(self._before_forward)
+        signal.signal(signal.SIGALRM, lambda *_: self.stopped_in_a_step())
 
     def stop(self) -> None:
         self._stopped = True
 
-    def next_of(self, record: _Pass, inner: Iterator[Any]) -> Any:
+    def next_of(self, record: _Pass, inner: Iterator[object]) -> object:
+        if self._active:
+            self._running = {}
+            signal.alarm(0)
         try:
             with self._inside_loader():
                 batch = next(inner)
         except StopIteration:
             record.ended = True
             raise
-        record.in_a_loop, self._last_read = record.in_a_loop or _called_in_a_loop(), record
+        self._read = [*(one for one in self._read if one is not record), record]
         if len(record.batches) < self._request.batches:
             record.batches.append(copy.deepcopy(batch))
         if self._active and self._passes.index(record) == self._request.loader:
-            self._deliver(record)
+            self._deliver([record])
         return batch
+
+    def stopped_in_a_step(self) -> None:
+        """A mocked model cannot run, and bad data may crash a real one. Neither is a reason to show no batch."""
+        if self._active and self._running and self._request.loader is None:
+            self._deliver(list(self._running))
 
     def script_ended(self) -> NoReturn:
         if self._stopped:
             self._finish("made a Lightning Trainer, but ended without training with it.")
-        if len(self._passes) == 1 and self._request.loader is None:  # a script that only reads
-            self._deliver(self._passes[0])
+        if self._read and self._request.loader is None:  # it only reads, or has no backward pass
+            self._deliver(([one for one in self._read if one.trained] or self._read)[::-1])
         self._finish(f"ended without a training step. {self._choices()}")
 
     @property
@@ -155,44 +132,65 @@ class LoaderWatch:
         finally:
             self._depth -= 1
 
-    def _iter(self, original: Any, loader: Any, args: Any, kwargs: Any) -> Any:
+    def _iter(self, original: Callable[[], Iterator[object]], loader: Iterable[object], *_: object) -> Iterator[object]:
         if not self._active:
-            return original(*args, **kwargs)
+            return original()
         with self._inside_loader():
-            watched = _Watched(original(*args, **kwargs), self)
-        dataset = getattr(loader, "dataset", None)
-        name = type(loader).__name__ + ("" if dataset is None else f" over {type(dataset).__name__}")
-        watched.record = _Pass(name, weakref.ref(watched))
+            watched = _Watched(loader, original(), self)
         self._passes.append(watched.record)
         return watched
 
-    def _before_forward(self, module: torch.nn.Module, _: Any) -> None:
-        trains = module.training and torch.is_grad_enabled()
-        if self._active and trains and any(p.requires_grad for p in module.parameters()):
-            # A model may also be tried on made-up input, or on a batch that was only peeked at.
-            reading = [one for one in self._passes if one.in_a_loop and one.iterator() is not None and not one.ended]
-            if len(reading) == 1 and self._request.loader is None:
-                self._deliver(reading[0])
-            if len(reading) > 1 and self._request.loader is None:
-                self._finish(f"reads several loaders at once. {self._choices()}")
+    def _before_forward(self, module: nn.Module, _: object) -> None:
+        if not self._active or not self._read or next(module.parameters(), None) is None:
+            return
+        self._models.add(module)
+        self._read[-1].evaluated |= not torch.is_grad_enabled()
+        if module.training and torch.is_grad_enabled() and not self._running:
+            self._read[-1].trained = True
+            # A crash would end the loop, and with it the iterator.
+            iterators = {one: one.iterator() for one in self._candidates()}
+            self._running = {one: watched.inner for one, watched in iterators.items() if watched is not None}
+            signal.alarm(_FORWARD_SECONDS)
 
-    def _backward(self, original: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def _trainers_step(self, original: Callable[..., object], trainer: Any, args: tuple, kwargs: dict) -> object:
+        self._models.add(trainer.model)
+        return self._backward(original, trainer, args, kwargs)
+
+    def _backward(self, original: Callable[..., object], _: object, args: tuple, kwargs: dict) -> object:
+        self._begins_to_train()
+        return original(*args, **kwargs)
+
+    def _begins_to_train(self) -> None:
         if not self._active:
-            return original(*args, **kwargs)
-        if self._last_read is not None and self._request.loader is None:
-            self._deliver(self._last_read)
+            return
+        if self._read and self._request.loader is None:
+            self._deliver(self._candidates())
         self._finish(f"began to train before it read the loader to capture. {self._choices()}")
 
-    def _deliver(self, record: _Pass) -> NoReturn:
+    def _candidates(self) -> list[_Pass]:
+        passes = [one for one in self._read if one.trained or not one.evaluated] or self._read
+        return [one for one in passes if one.is_open] or passes
+
+    def _deliver(self, candidates: list[_Pass]) -> NoReturn:
+        """The last one, if all are passes over one loader."""
+        self._stopped, record = True, candidates[-1]
+        signal.alarm(0)
+        if any(one.loader is not record.loader for one in candidates):
+            self._finish(f"has several loaders that could be the training one. {self._choices()}")
         if self._request.dp_rank:
             self._finish("is no Lightning script, so it runs as one process and has only DP rank 0.")
-        watched, missing = record.iterator(), self._request.batches - len(record.batches)
-        with self._inside_loader():
-            more = take(watched._inner, missing, self._finish) if watched is not None and not record.ended else []
-        self._finish(Found(record.batches + more, record.name))
+        inner = watched.inner if (watched := record.iterator()) is not None else self._running.get(record)
+        missing = self._request.batches - len(record.batches)
+        more = [] if inner is None or record.ended else take(inner, missing, self._finish)
+        facts = ModelFacts(vocab_size_of(*self._models))
+        self._finish(Found(record.batches + more, record.name, look_at_model=lambda: facts))
 
     def _choices(self) -> str:
         if not self._passes:
             return "It never touched a DataLoader."
         listed = ", ".join(f"{number}: {one.name}" for number, one in enumerate(self._passes[:8]))
-        return f"Pick a loader by its number ({listed})."
+        return f"Pick one with --loader NUMBER, or capture(loader=NUMBER) ({listed})."
+
+
+def wrap_on_import(module: str, name: str, wrapper: Callable[..., object]) -> None:
+    register_post_import_hook(functools.partial(wrap_function_wrapper, name=name, wrapper=wrapper), module)

@@ -29,10 +29,25 @@ _WEIGHTS = (SINGLE, INDEX, "model-[0-9]*.safetensors")
 
 def local_folder(name_or_folder: str | os.PathLike[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HFValidationError
 
     if Path(name_or_folder).is_dir():
-        return Path(name_or_folder)
-    return Path(snapshot_download(str(name_or_folder), allow_patterns=[*_SETTINGS, "model*.safetensors", INDEX]))
+        return Path(name_or_folder).resolve()
+    try:
+        return Path(snapshot_download(str(name_or_folder), allow_patterns=[*_SETTINGS, "model*.safetensors", INDEX]))
+    except HFValidationError as error:
+        raise FileNotFoundError(f"{name_or_folder} is neither a folder nor a model's name.") from error
+
+
+def read_settings(folder: Path) -> dict[Path, bytes]:
+    paths = (path for pattern in _SETTINGS for path in folder.glob(pattern) if path.is_file())
+    return {path.relative_to(folder): path.read_bytes() for path in paths}
+
+
+def check_finite(tensors: dict[str, torch.Tensor]) -> None:
+    for name, values in tensors.items():
+        if not values.isfinite().all():
+            raise ValueError(f"{name} is not finite as {values.dtype}, so the model is not saved.")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -78,8 +93,8 @@ def check_replaceable(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(folder: Path, source: Path, world: World) -> Iterator[Path]:
-    """All ranks write weights into the draft that this yields. It gets the source's settings, and then moves in.
+def replacing(folder: Path, settings: dict[Path, bytes], world: World) -> Iterator[Path]:
+    """All ranks write weights into the draft that this yields. It gets the settings, and then moves in.
 
     The config goes first and comes last, so a folder that is left half done does not load.
     """
@@ -89,9 +104,9 @@ def replacing(folder: Path, source: Path, world: World) -> Iterator[Path]:
             check_replaceable(folder)
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
-            for path in (path for pattern in _SETTINGS for path in source.glob(pattern) if path.is_file()):
-                (copy := draft / path.relative_to(source)).parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, copy)
+            for path, content in settings.items():
+                (draft / path).parent.mkdir(exist_ok=True)
+                (draft / path).write_bytes(content)
     with world.together():
         yield draft
     with world.together():
@@ -100,9 +115,10 @@ def replacing(folder: Path, source: Path, world: World) -> Iterator[Path]:
                 shutil.copymode(draft / CONFIG, path)
             for old in sorted(_model_files(folder), key=lambda path: path.name != CONFIG):
                 old.unlink()
-            for new in sorted(draft.iterdir(), key=lambda path: path.name == CONFIG):
-                new.replace(folder / new.name)
-            draft.rmdir()
+            for new in sorted(filter(Path.is_file, draft.rglob("*")), key=lambda path: path.name == CONFIG):
+                (place := folder / new.relative_to(draft)).parent.mkdir(exist_ok=True)
+                new.replace(place)
+            shutil.rmtree(draft)
 
 
 def _model_files(folder: Path) -> set[Path]:

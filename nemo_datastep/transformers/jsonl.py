@@ -49,6 +49,8 @@ def read_samples(
             raise BatchError(f"{where}: {error}") from error
     if not samples:
         raise BatchError(f"{path} has no samples. A line is {_FORMS}.")
+    if all((sample["labels"][1:] == IGNORE_INDEX).all() for sample in samples):
+        raise BatchError(f"{path} has nothing to train on: no label after a sample's first is a token.")
     return samples
 
 

@@ -33,7 +33,7 @@ def save_sharded(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None
         dtype = AutoConfig.from_pretrained(source, trust_remote_code=False).dtype or torch.float32
     weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
     tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
-    with folders.replacing(Path(folder), source, world) as draft:
+    with folders.replacing(Path(folder), folders.read_settings(source), world) as draft:
         if world.is_first:
             with torch.device("meta"):
                 empty = AutoModelForCausalLM.from_config(
@@ -44,4 +44,5 @@ def save_sharded(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None
                 name: value for name, value in weights.items() if name not in tied and isinstance(value, torch.Tensor)
             }
             cast = {name: value.to(dtype) if value.is_floating_point() else value for name, value in kept.items()}
+            folders.check_finite(cast)
             empty.save_pretrained(draft, state_dict=cast)
