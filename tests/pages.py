@@ -14,10 +14,13 @@ def code_of(page):
     return "\n\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
 
 
-def run_page(page):
+def run_page(page, small_models=()):
     """The names that the page's code defines."""
+    code = code_of(page)
+    for name in small_models:
+        code = code.replace(name, str(small_models[name]))
     script = Path(f"page_{os.getpid()}.py")
-    script.write_text(code_of(page))
+    script.write_text(code)
     if os.environ["RANK"] == "0":
         Path("examples").symlink_to(ROOT / "examples")
     return [name for name in runpy.run_path(str(script), run_name="__main__") if not name.startswith("__")]

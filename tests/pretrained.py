@@ -21,6 +21,13 @@ def random_model(family="Llama", **settings):
     return model
 
 
+def write_chat_model(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    random_model(vocab_size=len(tokenizer)).save_pretrained(folder)
+
+
 def write_data(path, samples=SAMPLES):
     path.write_text("".join(json.dumps({k: v.tolist() for k, v in sample.items()}) + "\n" for sample in samples))
     return path

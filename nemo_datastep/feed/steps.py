@@ -166,7 +166,8 @@ def detached(batch: object) -> object:
 
 def _copied(value: object) -> object:
     if type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
-        # A DataLoader's workers and its pinning make new tensors, and an expanded one would grow.
-        is_new = value.is_cpu and (value.is_shared() or value.is_pinned())
-        return value if is_new or 0 in value.stride() else value.clone()
+        if 0 in value.stride():  # an expanded tensor would grow
+            compact = value[tuple(slice(None if stride else 1) for stride in value.stride())]
+            return compact.clone().expand_as(value)
+        return torch.empty_like(value, pin_memory=True).copy_(value) if value.is_pinned() else value.clone()
     return copy.copy(value) if isinstance(value, (list, np.ndarray)) else value

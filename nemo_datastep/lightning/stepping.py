@@ -192,7 +192,7 @@ class StepStrategy(ParallelStrategy):
             raise options.refuse_several_loaders()
         return loader
 
-    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+    def batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         """Hooks and callbacks get the step's raw microbatches on this DP rank, as a list."""
         if not isinstance(batch, StepLoader):
             raise options.refuse_several_loaders()

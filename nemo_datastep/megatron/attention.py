@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +11,8 @@ import torch.nn.functional as F
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import is_layer_window_attention
 from torch import Tensor, nn
 
@@ -25,7 +26,7 @@ from nemo_datastep.step.layout import Layout
 from nemo_datastep.step.sequence import all_gather
 
 
-def gpt_layer_spec(**options: Any) -> Any:
+def gpt_layer_spec(**options: object) -> ModuleSpec:
     """megatron-core's local GPT layer spec, with `ContextParallelAttention` as its core."""
     spec = get_gpt_layer_local_spec(**options)
     spec.submodules.self_attention.submodules.core_attention = ContextParallelAttention
@@ -41,13 +42,13 @@ class ContextParallelAttention(nn.Module):
 
     def __init__(
         self,
-        config: Any,
+        config: TransformerConfig,
         layer_number: int,
-        attn_mask_type: Any,
+        attn_mask_type: AttnMaskType,
         attention_dropout: float | None = None,
         softmax_scale: float | None = None,
-        pg_collection: Any = None,
-        **_: Any,
+        pg_collection: object = None,
+        **_: object,
     ) -> None:
         super().__init__()
         for name, plain in (("softmax_type", "vanilla"), ("attn_logit_softcapping", None)):
@@ -66,10 +67,10 @@ class ContextParallelAttention(nn.Module):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        attention_mask: Any = None,
-        attn_mask_type: Any = None,
+        attention_mask: Tensor | tuple[Tensor, Tensor] | None = None,
+        attn_mask_type: AttnMaskType | None = None,
         attention_bias: Tensor | None = None,
-        packed_seq_params: Any = None,
+        packed_seq_params: PackedSeqParams | None = None,
     ) -> Tensor:
         """[S/CP, B, heads, dim] in, or [T/CP, heads, dim] if packed; [S/CP, B, heads * dim] out."""
         if attention_bias is not None:
@@ -119,7 +120,13 @@ class ContextParallelAttention(nn.Module):
         return context.permute(2, 0, 1, 3).flatten(2).contiguous()
 
     def _allowed(
-        self, queries: int, keys: int, mask: Any, causal: bool, packed: Any, device: torch.device
+        self,
+        queries: int,
+        keys: int,
+        mask: Tensor | None,
+        causal: bool,
+        packed: PackedSeqParams | None,
+        device: torch.device,
     ) -> Tensor | None:
         """Which of the gathered keys each query may see; `None` where SDPA needs no mask."""
         cp_size, cp_rank = self._group.size(), self._group.rank()

@@ -10,12 +10,16 @@ import queue
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import torch.distributed as dist
 from megatron import core
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.moe.router import TopKRouter
 
 _RELEASE = tuple(map(int, core.__version__.split(".")[:2]))
 ROUTER_TAKES_PADDING = _RELEASE >= (0, 16)
@@ -40,7 +44,7 @@ def saving_in_this_process() -> AbstractContextManager[Any]:
     return patch.multiple(writer, _get_write_results_queue=queue.Queue, mp=threads)
 
 
-def token_multiple(config: Any) -> int:
+def token_multiple(config: TransformerConfig) -> int:
     """What the matrix kernels of a low-precision recipe need a rank's number of tokens to be a multiple of."""
     if getattr(config, "fp8", None):
         return importlib.import_module("megatron.core.fp8_utils").get_fp8_align_size(config.fp8_recipe)
@@ -86,7 +90,7 @@ def mend_packed_rope(places: Callable[[Tensor, int, int, int], Tensor]) -> None:
     module._apply_rotary_pos_emb_thd = rotate
 
 
-def mend_router(router: Any) -> None:
+def mend_router(router: TopKRouter) -> None:
     """Before 0.20, a router's losses shrink as CP and TP grow, and its expert bias fails on padding."""
     gating_without_transformer_engine()
     mends: dict[str, Callable[..., object]] = {}
@@ -101,7 +105,7 @@ def mend_router(router: Any) -> None:
 
 
 @contextmanager
-def uncounted(router: Any) -> Iterator[None]:
+def uncounted(router: TopKRouter) -> Iterator[None]:
     """Route without a loss or a statistic. The global balance loss still meets the other DP ranks, with no tokens."""
 
     def unchanged(tensor: Tensor, *_: object, **__: object) -> Tensor:
@@ -128,7 +132,7 @@ def without_nan_in_the_mtp_log() -> AbstractContextManager[Any]:
     return patch.object(helper, "save_loss_to_tracker", lambda loss, *a, **k: save(loss.nan_to_num(), *a, **k))
 
 
-def _route(router: Any, logits: Tensor, **options: Tensor | None) -> object:
+def _route(router: TopKRouter, logits: Tensor, **options: Tensor | None) -> object:
     """A rank holds its part of the whole rows' balance loss, which must weigh as much as all their tokens.
 
     The router's own count is of its rank alone or, given a mask, of all the ranks that it reduces over.
@@ -148,14 +152,14 @@ def _route(router: Any, logits: Tensor, **options: Tensor | None) -> object:
         return type(router).routing(router, logits, **options)
 
 
-def _apply_z_loss(router: Any, *args: object, **kwargs: object) -> Tensor:
+def _apply_z_loss(router: TopKRouter, *args: object, **kwargs: object) -> Tensor:
     # It divides by the number of ranks, as a mean over them would need. Ours is a sum.
     coeff = router.config.moe_z_loss_coeff
     with patch.object(router.config, "moe_z_loss_coeff", coeff and coeff * router.tp_cp_group.size()):
         return type(router).apply_z_loss(router, *args, **kwargs)
 
 
-def _count_tokens_per_expert(router: Any, routing_map: Tensor, padding_mask: Tensor | None = None) -> None:
+def _count_tokens_per_expert(router: TopKRouter, routing_map: Tensor, padding_mask: Tensor | None = None) -> None:
     type(router)._apply_expert_bias(
         router, routing_map if padding_mask is None else routing_map & ~padding_mask[:, None]
     )

@@ -126,7 +126,7 @@ def cuda_is_cpu() -> Iterator[None]:
     """In this thread, whatever asks for a CUDA device gets the CPU."""
     run_backward = torch.autograd._engine_run_backward
 
-    def backward(*args: Any, **kwargs: Any) -> Any:
+    def backward(*args: Any, **kwargs: Any) -> object:
         with _CudaIsCpu():  # torch leaves a mode while it handles a call, and backward is one call
             return run_backward(*args, **kwargs)
 

@@ -86,7 +86,7 @@ def prepare(
     return prepared
 
 
-def _call_users(data_step: DataStepFn, item: Any, seed: int | None, index: int) -> Any:
+def _call_users(data_step: DataStepFn, item: object, seed: int | None, index: int) -> Any:
     randomness = nullcontext() if seed is None else OwnRandomness(mix(seed, index), watched=False)
     raw = _described(unwrap(item))  # first, since the step may change it
     try:

@@ -29,7 +29,7 @@ MASKS = ("attention_mask", "padding_mask")
 DOCUMENT_NUMBERS = "seq_idx"
 DECODER = "decoder_"
 
-# Boundaries of packed rows. The plain names count padding unless a padded twin is there to do so.
+# Boundaries of packed rows. The plain names count padding unless a padded name is there to do so.
 PLAIN_BOUNDARIES = ("cu_seqlens", "cu_seqlens_q", "cu_seqlens_kv", "cu_seq_lens_q", "cu_seq_lens_k")
 PADDED_BOUNDARIES = ("cu_seqlens_padded", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
 UNPADDED_BOUNDARIES = "cu_seqlens_unpadded"

@@ -87,7 +87,7 @@ def _why_not_pad(sequence: TokenSequence, layout: Layout, topology: Topology, ma
     if layout.packed and {"text", "padding_mask"} <= {entry.name for entry in sequence.members}:
         return "BERT attends both ways, and NeMo's reading of packed rows would let it see the padding"
     if not sequence.marks_padding and not (layout.packed and sequence.marks_packed_padding):
-        return "nothing would mark the padding as weightless (a per-token 'loss_mask' would)"
+        return "nothing would give the padding a weight of 0 (a per-token 'loss_mask' would)"
     for entry in sequence.matrices:
         if entry.field.pad is None:
             example = fix(entry.path, "seq_dim='auto', pad=True")

@@ -38,7 +38,7 @@ def name_of(path: Path) -> str:
     return ""
 
 
-def leaves(batch: Any, *, as_tensors: bool = True, objects: bool = True, movers: list[Path] | None = None) -> Leaves:
+def leaves(batch: object, *, as_tensors: bool = True, objects: bool = True, movers: list[Path] | None = None) -> Leaves:
     """Every value that is not a container, with numeric NumPy arrays `as_tensors`.
 
     With `objects`, one that has a `.to` method counts as a container of its attributes. The paths of

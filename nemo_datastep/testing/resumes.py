@@ -44,7 +44,7 @@ def assert_resumes(make_loader: Callable[[], Any], *, batches: int = 100) -> Non
             )
 
 
-def snapshot(batch: Any) -> tree.Leaves:
+def snapshot(batch: object) -> tree.Leaves:
     """The leaves as they are now, safe from whoever changes their tensors later."""
     return {path: v.detach().clone() if isinstance(v, torch.Tensor) else v for path, v in tree.leaves(batch).items()}
 

@@ -128,9 +128,9 @@ class Anchor:
 def anchors_of(entries: list[Entry]) -> dict[str, Anchor]:
     anchors = {}
     for sequence in dict.fromkeys(entry.field.sequence for entry in entries):
-        if model := axes.reference([entry for entry in entries if entry.field.sequence == sequence]):
-            rows, length = axes.extent(model)
-            anchors[sequence] = Anchor(model, rows, length, axes.sequence_dim(model))
+        if entry := axes.reference([one for one in entries if one.field.sequence == sequence]):
+            rows, length = axes.extent(entry)
+            anchors[sequence] = Anchor(entry, rows, length, axes.sequence_dim(entry))
     return anchors
 
 

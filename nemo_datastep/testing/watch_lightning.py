@@ -7,6 +7,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -21,7 +22,7 @@ from nemo_datastep.testing.placeholders import AllOnMeta, Placeholder, on_meta_d
 from nemo_datastep.testing.watch_loaders import wrap_on_import
 
 if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule
+    from lightning.pytorch import LightningModule, Trainer
 
 
 def install(request: Request, finish: Finish, on_trainer: Callable[[], None]) -> None:
@@ -31,13 +32,15 @@ def install(request: Request, finish: Finish, on_trainer: Callable[[], None]) ->
 
 
 class _Watch:
-    def __init__(self, pl: Any, request: Request, finish: Finish, on_trainer: Callable[[], None]) -> None:
+    def __init__(self, pl: ModuleType, request: Request, finish: Finish, on_trainer: Callable[[], None]) -> None:
         self._pl, self._request, self._finish, self._on_trainer = pl, request, finish, on_trainer
         self._dp_size = 1
         wrap_function_wrapper(pl.Trainer, "__init__", self._build_trainer)
         internals.stop_before_training(pl, self._first_stock_step)
 
-    def _build_trainer(self, original: Any, trainer: Any, args: Any, options: dict[str, Any]) -> None:
+    def _build_trainer(
+        self, original: Callable[..., None], trainer: Trainer, args: tuple, options: dict[str, Any]
+    ) -> None:
         self._on_trainer()
         strategy = options.get("strategy")
         ours = isinstance(strategy, getattr(sys.modules.get("nemo_datastep.lightning.stepping"), "StepStrategy", ()))
@@ -83,10 +86,10 @@ class _Watch:
         facts = ModelFacts(vocab_size_of(module))
         self._finish(Found(batches, "Lightning's training loader", look_at_model=lambda: facts, in_lightning=True))
 
-    def _take_over(self, strategy: Any, trainer: Any) -> None:
+    def _take_over(self, strategy: Any, trainer: Trainer) -> None:
         """Build no model: take the batches where the strategy would set the model up."""
 
-        def setup(_: Any) -> NoReturn:
+        def setup(_: Trainer) -> NoReturn:
             if self._request.loader is not None:
                 self._finish("has just one training loader, so there is none to pick.")
             batches = take(_microbatches(trainer), self._request.batches, self._finish)
@@ -118,15 +121,19 @@ def _configure_without_weights(module: LightningModule) -> ModelFacts:
     return ModelFacts(vocab_size_of(module), data_step_of(module), failure)
 
 
-def _load_no_weights(_: object, __: object, args: tuple, kwargs: dict[str, object]) -> nn.Module:
+def _load_no_weights(
+    original: Callable[..., nn.Module], _: object, args: tuple, kwargs: dict[str, object]
+) -> nn.Module:
     from transformers import AutoConfig
 
+    if torch.get_default_device().type != "meta":
+        return original(*args, **kwargs)
     model = Placeholder()
     model.config = AutoConfig.from_pretrained(args[0] if args else kwargs["name_or_folder"], trust_remote_code=False)
     return model
 
 
-def _microbatches(trainer: Any) -> Iterator[Any]:
+def _microbatches(trainer: Any) -> Iterator[object]:
     trainer.fit_loop.setup_data()
     loader = trainer.train_dataloader
     if not hasattr(loader, "reader"):
@@ -147,11 +154,11 @@ def _world_size(options: dict[str, Any], by_default: int) -> int:
     return nodes * (devices if isinstance(devices, int) else len(devices))
 
 
-def _lone_node(environments: Any, rank: int, world: int) -> Any:
+def _lone_node(environments: ModuleType, rank: int, world: int) -> object:
     """Every rank counts as a node with one device. Torch's fake backend makes their collectives return at once."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    class LoneNode(environments.LightningEnvironment):
+    class LoneNode(environments.LightningEnvironment):  # type: ignore[name-defined]
         creates_processes_externally = True
 
         def node_rank(self) -> int:

@@ -1,0 +1,215 @@
+"""Loaders that each rank reads for itself: their random numbers, their states, and reading forward."""
+
+import itertools
+import os
+import random
+import time
+from datetime import timedelta
+
+import datasets
+import litdata
+import pytest
+import torch
+from feeds import Cursor, flat, on_each, resumed, staged
+from litdata.streaming import Cache
+from models import Module, fit, loader, microbatch, samples
+from processes import alone, on_ranks
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torchdata.nodes import IterableWrapper, Loader, MultiNodeWeightedSampler
+
+from nemo_datastep import BatchError, ResumeError, current_rank
+from nemo_datastep.testing import assert_resumes
+
+
+class ShufflesThenShards(IterableDataset):
+    """File by file, so that the ranks reach the later shuffles after different numbers of batches."""
+
+    def __iter__(self):
+        rank = current_rank()
+        for rows in ([*range(5)], [*range(5, 12)], [*range(12, 16)]):
+            random.shuffle(rows)
+            yield from rows[rank.dp :: rank.topology.dp]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_draws_alike_on_all_ranks_and_its_collate_function_for_each(workers):
+    def read():
+        data = DataLoader(ShufflesThenShards(), num_workers=workers, collate_fn=lambda rows: (*rows, random.random()))
+        return list(staged(("a", 0, data)))
+
+    rows, draws = zip(*itertools.chain(*on_each(2, read)), strict=True)
+    assert (sorted(rows), len(set(draws))) == (list(range(16)), 16)
+
+
+def test_a_spawned_worker_knows_its_rank():
+    def read():
+        data = DataLoader(ShufflesThenShards(), num_workers=1, multiprocessing_context="forkserver")
+        return flat(staged(("a", 0, data)))
+
+    assert sorted(itertools.chain(*on_each(2, read))) == list(range(16))
+
+
+class Draws(Cursor):
+    def __iter__(self):
+        worker = get_worker_info()
+        return (n + 100 * (worker.id if worker else 0) + 1000 * random.randrange(999) for n in super().__iter__())
+
+
+class ShufflesAtTheStart(Cursor):
+    def __iter__(self):
+        order = random.sample(range(99), 4)
+        for number in super().__iter__():
+            yield 100 * order[number % 10] + number
+
+
+def drawing_collate(rows):
+    return torch.tensor([*rows, random.randrange(999)])
+
+
+def buffered(**options):
+    rows = datasets.Dataset.from_dict({"n": list(range(6))}).to_iterable_dataset(num_shards=2)
+    return DataLoader(rows.shuffle(seed=0, buffer_size=4), **options)
+
+
+class Wraps(IterableDataset):
+    def __init__(self):
+        self.inner = buffered().dataset
+        self.state_dict, self.load_state_dict = self.inner.state_dict, self.inner.load_state_dict
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+STREAMS = {
+    "draws": lambda: DataLoader(Draws()),
+    "draws, workers": lambda: DataLoader(Draws(), num_workers=2),
+    "draws, no DataLoader": Draws,
+    "shuffles at the start": lambda: DataLoader(ShufflesAtTheStart()),
+    "collate draws": lambda: DataLoader(Cursor(), collate_fn=drawing_collate),
+    "collate draws, workers": lambda: DataLoader(Cursor(), collate_fn=drawing_collate, num_workers=2),
+    "datasets": lambda: DataLoader(datasets.Dataset.from_dict({"n": list(range(3))}).to_iterable_dataset()),
+    "datasets with a buffer": buffered,
+    "datasets with a buffer, workers": lambda: buffered(num_workers=2),
+    "datasets with a buffer, wrapped": lambda: DataLoader(Wraps()),
+    "datasets with a buffer, no DataLoader": lambda: buffered().dataset,
+}
+
+
+@pytest.mark.parametrize("kind", STREAMS)
+def test_a_stream_resumes_with_the_batches_of_the_unbroken_run(kind):
+    assert_resumes(lambda: staged(("a", 0, STREAMS[kind](), True)), batches=8)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in STREAMS if "workers" not in kind])
+def test_a_stream_in_two_stages_goes_on_as_if_nothing_had_come_between(kind):
+    def read(*between):
+        shared = STREAMS[kind]()
+        later = [("b", between[0], [None]), ("c", between[0] + 1, shared, True)] if between else []
+        batches = (batch for batch in staged(("a", 0, shared, True), *later) if batch is not None)
+        return repr(list(itertools.islice(batches, 9)))
+
+    assert read(2) == read(4) == read()
+
+
+def test_a_collate_function_that_draws_does_not_cost_the_stream_its_state():
+    streams = []
+    feed = resumed(
+        lambda: staged(("a", 0, DataLoader(streams.append(Cursor()) or streams[-1], 1, collate_fn=drawing_collate))), 2
+    )
+    assert (len(list(feed)), streams[1].reads) == (1, 1)
+
+
+@pytest.mark.parametrize("kind", [DataLoader, litdata.StreamingDataLoader])
+def test_litdata_resumes(tmp_path, kind):
+    cache = Cache(str(tmp_path), chunk_size=2)
+    for number in range(6):
+        cache[number] = number
+    cache.done()
+    cache.merge()
+
+    def make():
+        return staged(("a", 0, kind(litdata.StreamingDataset(str(tmp_path), shuffle=True), batch_size=2), True))
+
+    assert sorted(flat(itertools.islice(make(), 3))) == list(range(6))
+    assert_resumes(make, batches=7)
+
+
+@pytest.mark.parametrize("dataset", [Cursor, ShufflesThenShards])
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (0, 2)])
+def test_another_number_of_workers_is_refused(dataset, before, after):
+    first, second = (staged(("a", 0, DataLoader(dataset(), num_workers=n))) for n in (before, after))
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ResumeError, match=rf"had {before} workers \(num_workers\).*has {after} now"):
+        next(iter(second))
+    first.close()
+
+
+class OwnIteration(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+class Augmented(list):
+    def __getitem__(self, index):
+        return super().__getitem__(index) | {"flipped": torch.tensor(random.SystemRandom().random())}
+
+
+def small():
+    return Module(num_layers=2)
+
+
+def unknown_sharding():
+    rank = int(os.environ["RANK"])
+    with pytest.raises(BatchError, match="DP ranks 0 and 1 hold the same"):
+        fit(OwnIteration(samples(16), shuffle=True), {"dp": 2}, small())
+    for workers, count in ((0, 16), (1, 16), (0, 15)):
+        sharded = DataLoader(samples(count)[rank::2], shuffle=True, num_workers=workers)
+        with pytest.raises(BatchError, match=r"another (dataset|order) on each DP rank.*use_distributed_sampler=False"):
+            fit(sharded, {"dp": 2}, small())
+    assert len(fit(DataLoader(Augmented(samples(4))), {"dp": 2}, small()).seen) == 2
+
+    def blend_of_batches():
+        sources = {name: IterableWrapper(list(loader(9, start))) for name, start in (("web", 0), ("code", 50))}
+        return Loader(MultiNodeWeightedSampler(sources, {"web": 0.5, "code": 0.5}, seed=0))
+
+    blended = fit(staged(("a", 0, blend_of_batches)), {"pp": 2}, small(), max_steps=8).seen
+    return fit(sharded, {"dp": 2}, small(), use_distributed_sampler=False).seen, blended
+
+
+def test_what_shards_itself_is_read_as_it_is_or_refused_and_stages_draw_one_blend():
+    (first, blend), (second, other_blend) = on_ranks(2, unknown_sharding)
+    assert sorted(first + second) == [[number] for number in range(15)]
+    assert blend == other_blend
+    assert {number < 50 for (number,) in blend} == {True, False}
+
+
+def slow_on_one_rank(seconds):
+    for number in range(9):
+        time.sleep(seconds * current_rank().dp)
+        yield microbatch(2 * number + current_rank().dp)
+
+
+def reading_forward(capture):
+    fit(slow_on_one_rank(0), {"dp": 2}, small(), max_steps=8).trainer.save_checkpoint("eight.ckpt")
+    torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=3))
+    os.dup2(os.open(capture / os.environ["RANK"], os.O_WRONLY | os.O_CREAT), 2)
+    return fit(slow_on_one_rank(0.7), {"dp": 2}, small(), ckpt_path="eight.ckpt").seen
+
+
+def test_reading_forward_shows_its_progress_and_outlasts_the_collective_timeout(tmp_path):
+    assert on_ranks(2, reading_forward, tmp_path) == [[[16]], [[17]]]
+    assert "Reading 'train' up to its position" in (tmp_path / "0").read_text()
+
+
+def generators_in_validation():
+    def validated(data, **options):
+        return fit(loader(2), module=small(), val=data, num_sanity_val_steps=2, **options).validated
+
+    endless = map(microbatch, itertools.count())
+    limited = validated(endless, limit_val_batches=4, val_check_interval=1)
+    return validated(microbatch(n) for n in range(5)), validated(microbatch(n) for n in range(1)), limited
+
+
+def test_the_sanity_check_takes_nothing_from_a_generator():
+    assert alone(generators_in_validation) == ([0, 1, 2, 3, 4], [0], list(range(8)))
