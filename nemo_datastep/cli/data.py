@@ -93,7 +93,7 @@ class Data:
         text, row, at = problem.place
         ids = text.ids[row]
         parts = ids[max(at - _AROUND, 0) : at], ids[at : at + 1], ids[at + 1 : at + 1 + _AROUND]
-        return Finding(*head, text.batch, row, at, "{} >>{}<< {}".format(*map(self.tokenizer.decode, parts)).strip())
+        return Finding(*head, text.batch, row, at, "{} »{}« {}".format(*map(self.tokenizer.decode, parts)).strip())
 
     def quoted(self, token: int) -> str:
         return f"{token} ('{self.tokenizer.decode([token])}')" if 0 <= token < self.tokenizer.size else str(token)

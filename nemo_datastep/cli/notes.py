@@ -31,6 +31,12 @@ def _whole(samples: list[Sample]) -> list[Sample]:
     return [sample for sample in samples if len(sample.columns) < longest]
 
 
+def _opens_again(ids: np.ndarray) -> np.ndarray:
+    """Where the sample's own first tokens, beyond a role's header, come again."""
+    opening = ids[: 2 * _OPENING]
+    return np.array([np.array_equal(ids[at : at + len(opening)], opening) for at in range(len(ids))])
+
+
 def attention_across(data: Data) -> Problem | None:
     samples = data.with_next_token_labels()
     end, start = data.tokenizer.end, None
@@ -38,9 +44,10 @@ def attention_across(data: Data) -> Problem | None:
         end, start = _shared([one.ids[-1] for one in samples]), _shared([one.ids[0] for one in samples])
     for sample in samples:
         ids, trained, text = sample.ids, sample.trained, sample.text
-        # What follows the end of a chat's turn is a prompt, which is not trained on.
         starts = (ids[:-1] == end) & (ids[1:] != end) & (trained[1:] | np.append(trained[2:], False)[: len(ids) - 1])
         starts &= start is None or ids[1:] == start
+        if starts.any() and _USERS_TURN.search(data.tokenizer.decode(ids)):  # in a chat, it ends each turn
+            starts = _opens_again(ids)[1:]
         if text.positions is not None:
             starts |= np.diff(text.positions[sample.row, sample.columns].astype(np.int64)) < 0
         places = [(sample.row, at) for at in sample.columns[1:][starts].tolist()]

@@ -6,8 +6,10 @@ import dataclasses
 import itertools
 
 import numpy as np
+import torch
 
 from nemo_datastep.cli.report import Excerpt, Ownership, RankTokens, TextRun
+from nemo_datastep.cli.texts import Text
 from nemo_datastep.cli.tokenizer import Tokenizer
 from nemo_datastep.step.field import IGNORE_INDEX
 from nemo_datastep.step.host import on_host
@@ -21,18 +23,18 @@ _TEXT_TOKENS = 400
 def _trained(audit: Audit) -> np.ndarray:
     """[B, S]: the positions at which the loss asks for a token."""
     anchor = audit.anchors[""]
-    trained = np.ones((anchor.rows, anchor.length), dtype=bool)
-    if audit.whole is not None and audit.descriptions:
-        description = audit.descriptions[0]
-        tensors, targets = description.keys.pick(audit.whole.values), description.targets
-        labels = tensors.per_token(tensors.shift_labels)
-        if labels is None and (labels := tensors.per_token(tensors.labels)) is not None and not targets.shifted:
-            labels = moved_left(labels.long(), description.rows, IGNORE_INDEX)
-        weights = tensors.weights if targets.weights is None else targets.weights
-        for table, nothing in ((labels, IGNORE_INDEX), (weights, 0)):
-            if table is not None and table.shape == trained.shape:
-                trained &= on_host(table) != nothing
-    return trained
+    shape = anchor.rows, anchor.length
+    for description in audit.descriptions[:1]:
+        assert audit.whole is not None
+        text, weights = Text.of(0, audit.whole.values, description), description.keys.pick(audit.whole.values).weights
+        if text is not None and text.labels is not None and text.labels.shape == shape:
+            labels = torch.from_numpy(text.labels)
+            return (
+                labels if text.shifted else moved_left(labels, description.rows, IGNORE_INDEX)
+            ).numpy() != IGNORE_INDEX
+        if weights is not None and weights.shape == shape:
+            return on_host(weights) != 0
+    return np.ones(shape, dtype=bool)
 
 
 def ownership(audit: Audit) -> Ownership | None:

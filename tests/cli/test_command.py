@@ -107,7 +107,7 @@ def test_text_from_the_data_stays_text(capsys, monkeypatch):
     for output in ("".join(text), shown(result, capsys, monkeypatch)):
         assert "script>x</script>[red]{code}\\x1b[2J" in output
         assert "<b>[/]" in output
-        assert ">><<< script" in output  # in the finding that both samples are the same
+        assert "»<« script" in output  # in the finding that both samples are the same
         assert "\x1b" not in output
 
 

@@ -120,7 +120,7 @@ def test_an_id_outside_the_vocabulary_fails_with_its_place_and_neighbours(names,
     samples[3][0][:5] = [*b"Hi", VOCAB, *b"yo"]
     (finding,) = report_of(batches(names, packed, samples), vocab_size=VOCAB, tokenizer="bytes").findings
     assert (finding.kind, finding.batch, finding.row, finding.position) == ("ids outside the vocabulary", 1, 0, 2)
-    assert finding.context.startswith("Hi >>\ufffd<< yo")
+    assert finding.context.startswith("Hi »\ufffd« yo")
 
 
 @every_dialect
@@ -145,6 +145,12 @@ def test_prompts_that_are_trained_on_are_noted(names, packed):
 def test_a_users_turn_that_is_trained_on_is_noted_from_its_text():
     samples = [(list(f"{n}: hello\nUser: {n} + 1?\nAssistant: {n + 1}.".encode()), 3) for n in range(4)]
     assert found(batches("hugging face", False, samples), tokenizer="bytes") == {"prompts trained on": False}
+
+
+def test_a_chats_turns_are_no_documents():
+    texts = [f"User: {n} + 1?\2User: Well?\2Assistant: {n + 1}.\2" for n in range(4)]
+    given = batches("hugging face", False, [(list(text.encode()), 1) for text in texts])
+    assert found(given, tokenizer="bytes") == {"prompts trained on": False}
 
 
 @every_dialect
