@@ -60,8 +60,11 @@ def build(found: Found, options: Options) -> Report:
         tokenizer,
         dataclasses.replace(found.checks, vocab_size=vocab_size),
         found.repeats,
+        runs_our_step=model.data_step is not None or options.step is not None,
     )
-    findings, checked, not_checked = _judge(data)
+    findings, checked, not_checked = _judge(data, options.allow)
+    if found.crash:
+        not_checked["the script's own step"] = f"it crashed with {found.crash}"
     if model.failure and not options.step:
         not_checked["a data step that configure_model sets"] = f"without weights it stops at {model.failure}"
     return Report(
@@ -81,7 +84,9 @@ def build(found: Found, options: Options) -> Report:
     )
 
 
-def _judge(data: Data) -> tuple[list[Finding], list[str], dict[str, str]]:
+def _judge(data: Data, allowed: list[str]) -> tuple[list[Finding], list[str], dict[str, str]]:
+    if unknown := set(allowed) - MISTAKES.keys():
+        raise CaptureError(f"gave batches, but --allow {min(unknown)!r} is none of {list(MISTAKES)}.")
     findings, checked, not_checked = [], [], {}
     for kind, check in (MISTAKES | NOTES).items():
         try:
@@ -90,7 +95,7 @@ def _judge(data: Data) -> tuple[list[Finding], list[str], dict[str, str]]:
             not_checked[kind] = str(reason)
             continue
         checked.append(kind)
-        findings += [data.finding(kind, kind in MISTAKES, problem)] if problem else []
+        findings += [data.finding(kind, kind in MISTAKES and kind not in allowed, problem)] if problem else []
     return findings, checked, not_checked
 
 

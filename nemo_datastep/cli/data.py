@@ -32,6 +32,7 @@ class Problem:
     place: tuple[Text, int, int] | None = None
     batch: int = 0
     is_meant: bool = False
+    kind: str | None = None  # if it is not the check's own
 
 
 @dataclass(eq=False)
@@ -44,6 +45,7 @@ class Data:
     tokenizer: Tokenizer
     checks: Checks
     repeats: bool = False
+    runs_our_step: bool = False
 
     @functools.cached_property
     def samples(self) -> list[Sample]:
@@ -58,12 +60,12 @@ class Data:
 
     def with_tokens(self) -> list[Sample]:
         if not self.samples:
-            raise CannotCheck("the batches have no [B, S] token ids under a known name")
+            raise CannotCheck("the batches have no [B, S] token ids under a known name, such as 'input_ids'")
         return self.samples
 
     def with_labels(self) -> list[Sample]:
         if self.with_tokens()[0].text.labels is None:
-            raise CannotCheck("the batches have no label for each token")
+            raise CannotCheck("the batches have no 'labels' for each token")
         return self.samples
 
     def with_next_token_labels(self) -> list[Sample]:
@@ -87,13 +89,15 @@ class Data:
         return Lengths(len(lengths), int(lengths.sum()), slots, int(sum(trained)) if trained else None, bins)
 
     def finding(self, kind: str, fails: bool, problem: Problem) -> Finding:
-        head = kind, fails and not problem.is_meant, problem.message, problem.fix
+        head = problem.kind or kind, fails and not problem.is_meant, problem.message, problem.fix
         if problem.place is None:
             return Finding(*head, problem.batch)
         text, row, at = problem.place
         ids = text.ids[row]
         parts = ids[max(at - _AROUND, 0) : at], ids[at : at + 1], ids[at + 1 : at + 1 + _AROUND]
-        return Finding(*head, text.batch, row, at, "{} »{}« {}".format(*map(self.tokenizer.decode, parts)).strip())
+        return Finding(
+            *head, text.batch, text.name, row, at, "{} »{}« {}".format(*map(self.tokenizer.decode, parts)).strip()
+        )
 
     def quoted(self, token: int) -> str:
         return f"{token} ('{self.tokenizer.decode([token])}')" if 0 <= token < self.tokenizer.size else str(token)

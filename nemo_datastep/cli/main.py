@@ -34,6 +34,7 @@ def inspect(
     step: Annotated[str | None, typer.Option(help="module:name of a data step. Default: the script's own.")] = None,
     labels: Annotated[Reading | None, typer.Option(help="As DataStep(labels=...). Default: the step's own.")] = None,
     vocab_size: Annotated[int | None, typer.Option(min=1, help="Default: the model's, or the tokenizer's.")] = None,
+    allow: Annotated[list[str] | None, typer.Option(help="A check whose failure is meant, by its name.")] = None,
     batches: Annotated[int, typer.Option(min=1, help="How many microbatches to show.")] = 1,
     tokenizer: Annotated[str | None, typer.Option(help="A transformers tokenizer, or 'bytes'.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
@@ -59,7 +60,9 @@ def inspect(
         loader=int(loader) if loader and loader.isdecimal() else loader,
         dp_rank=dp_rank,
         then="nemo_datastep.cli.build:build",
-        options=Options(script, batches, dp_rank, sizes, step, labels.value if labels else None, tokenizer, vocab_size),
+        options=Options(
+            script, batches, dp_rank, sizes, step, labels.value if labels else None, tokenizer, vocab_size, allow or []
+        ),
     )
     try:
         report: Report = run_script(request, timeout)

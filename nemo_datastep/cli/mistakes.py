@@ -20,21 +20,25 @@ _WRONG_SHIFTS = {
     -1: "The labels are shifted the wrong way: each target is the token before.",
 }
 _RIGHT_SHIFT = {
-    True: 'Make labels[i] the token at i + 1, or leave them equal to the tokens and use DataStep(labels="unshifted").',
-    False: 'Leave labels equal to the tokens, as the model or the step shifts them, or use DataStep(labels="shifted").',
+    True: "Make labels[i] the token at i + 1. If your model or loss shifts them, say so with --labels unshifted, and "
+    'in training with DataStep(labels="unshifted").',
+    False: "Leave the labels equal to the tokens, since the model or the step shifts them. If your loss does not, say "
+    'so with --labels shifted, and in training with DataStep(labels="shifted").',
 }
+_CONTRADICTING_POSITIONS = 16
 
 
 def label_shift(data: Data) -> Problem | None:
     samples = data.with_labels()
-    # Each sample alone too, since only one of several sources may be wrong.
-    for group in (samples, *([sample] for sample in samples)):
-        for ahead, message in _WRONG_SHIFTS.items():
-            if found := _plainly_ahead(group, ahead):
-                text = found[0].text
-                targets = text.description.targets
-                is_meant = targets.declared and ahead == (0 if targets.shifted else 2)
-                return Problem(message, _RIGHT_SHIFT[text.shifted], place(*found), is_meant=is_meant)
+    for ahead, message in _WRONG_SHIFTS.items():
+        # One of several sources may be wrong. Among other labels, a sample that fits does so by chance.
+        wrong = [sample for sample in samples if sample.compare(ahead)[1].all()]
+        right = sum(sample.compare(1)[1].all() and not sample.compare(ahead)[1].all() for sample in samples)
+        if len(wrong) + right >= 0.9 * len(samples) and (found := _plainly_not_next(wrong, ahead)):
+            text = found[0].text
+            targets = text.description.targets
+            is_meant = targets.declared and ahead == (0 if targets.shifted else 2)
+            return Problem(message, _RIGHT_SHIFT[text.shifted], place(*found), is_meant=is_meant)
     for text in data.texts:
         if objection := text.description.targets.objection:
             return Problem("Training would refuse these labels.", objection, (text, 0, 0))
@@ -43,17 +47,16 @@ def label_shift(data: Data) -> Problem | None:
     return None
 
 
-def _plainly_ahead(samples: Sequence[Sample], ahead: int) -> tuple[Sample, int] | None:
-    """By training's rule: all targets fit, and enough distinct ones are not the next token."""
-    first, contradicting = None, set()
+def _plainly_not_next(samples: Sequence[Sample], ahead: int) -> tuple[Sample, int] | None:
+    """The first target that is not the next token, if there are enough: by training's rule, or by their number."""
+    first, contradicting = None, []
     for sample in samples:
-        at, fits = sample.compare(ahead)
-        if not fits.all():
-            return None
+        at = sample.compare(ahead)[0]
         if len(at := at[sample.targets[at] != sample.ids[at + 1]]):
             first = first or (sample, int(at[0]))
-            contradicting |= set(sample.targets[at].tolist())
-    return first if len(contradicting) >= CONTRADICTING_IDS else None
+            contradicting += sample.targets[at].tolist()
+    least_distinct = 2 if len(contradicting) >= _CONTRADICTING_POSITIONS else CONTRADICTING_IDS
+    return first if len(set(contradicting)) >= least_distinct else None
 
 
 def nothing_trained(data: Data) -> Problem | None:
@@ -65,7 +68,7 @@ def nothing_trained(data: Data) -> Problem | None:
             has_targets.append(all(table.any() for table in tables))
     if not has_targets:
         raise CannotCheck("the batches have no labels under a known name")
-    by_text = [(text.labels != IGNORE_INDEX).any() for text in data.texts if text.labels is not None]
+    by_text = [(one.labels[:, not one.shifted :] != IGNORE_INDEX).any() for one in data.texts if one.labels is not None]
     if any(by_text if len(by_text) == len(has_targets) else has_targets):
         return None
     return Problem(
@@ -88,7 +91,7 @@ def trained_padding(data: Data) -> Problem | None:
     row, at = np.argwhere(slots)[0].tolist()
     return Problem(
         f"Padding is trained on: {sum(int(own.sum()) for _, own in found):,} padded slot(s) have a label.",
-        "Give padding the label -100, or a weight of 0.",
+        "Give padding the label -100, or a weight of 0. If your loss ignores it: --allow 'padding trained on'.",
         (text, row, at),
     )
 
@@ -114,12 +117,14 @@ def same_samples(data: Data) -> Problem | None:
         by_name.setdefault(text.name, []).extend(sample.ids.tobytes() for sample in text.samples())
     if (count := max(map(len, by_name.values()))) < 2:
         raise CannotCheck("there is only one sample")
+    fix = "Have the dataset use its index, seed it once, and make a new tensor for each sample."
     if any(len(set(own)) > 1 for own in by_name.values()):
-        return None
+        if len(data.batches) < 3 or len({(text.name, text.ids.tobytes()) for text in data.texts}) > len(by_name):
+            return None
+        return Problem(f"All {len(data.batches)} batches are the same.", fix, place(samples[-1], 0), is_meant=True)
     return Problem(
         f"All {count:,} samples are the same.",
-        "Have the dataset use its index, seed it once, and make a new tensor for each sample. For constant "
-        "synthetic data: checks=Checks(dp_differs=False).",
+        f"{fix} For constant synthetic data: --allow 'identical samples'.",
         place(samples[1], 0) if len(samples) > 1 else place(samples[0], 0),
     )
 
@@ -137,6 +142,7 @@ def bad_values(data: Data) -> Problem | None:
                 "Mend or drop the sample." if error.switch == "finite" else fix,
                 (text, error.at[0], error.at[1]) if text else None,
                 number,
+                kind="floats that are not finite" if error.switch == "finite" else None,
             )
     data.with_tokens()
     if not data.checks.token_ids:

@@ -46,6 +46,7 @@ def attention_across(data: Data) -> Problem | None:
         ids, trained, text = sample.ids, sample.trained, sample.text
         starts = (ids[:-1] == end) & (ids[1:] != end) & (trained[1:] | np.append(trained[2:], False)[: len(ids) - 1])
         starts &= start is None or ids[1:] == start
+        starts[-1:] = False  # one token is no document
         if starts.any() and _USERS_TURN.search(data.tokenizer.decode(ids)):  # in a chat, it ends each turn
             starts = _opens_again(ids)[1:]
         if text.positions is not None:
@@ -62,6 +63,15 @@ def attention_across(data: Data) -> Problem | None:
                     "Pack with PackedLoader, or add 'cu_seqlens' with each document's start.",
                     (text, row, at),
                 )
+    for before, sample in itertools.pairwise(samples) if not data.runs_our_step else ():
+        keys, rows = sample.text.description.keys, sample.text.description.rows
+        by_positions = keys.hugging_face and rows.positioned and rows.packed and not keys.boundaries
+        if by_positions and keys.mask and (before.text, before.row) == (sample.text, sample.row):
+            return Problem(
+                "A document starts here, but a transformers model ignores that beside an attention_mask.",
+                "Leave 'attention_mask' out, or run the model with causal_lm_step.",
+                place(sample, 0),
+            )
     if end is None and not any(text.description.rows.packed for text in data.texts):
         raise CannotCheck("no end token is known; give --tokenizer")
     return None

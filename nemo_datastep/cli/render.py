@@ -79,7 +79,8 @@ def _parts(report: Report) -> Iterator[RenderableType]:
         kinds = ", ".join(kind for kind, own in report.not_checked.items() if own == reason)
         yield _text(f"Not checked: {kinds} ({reason}).", "dim")
     notes = sum(not finding.fails for finding in report.findings)
-    verdict = f"{report.failures} check(s) failed" if report.failures else "All checks passed"
+    passed = "All checks passed" if report.lengths else "All checks passed, but the data was not checked"
+    verdict = f"{report.failures} check(s) failed" if report.failures else passed
     yield Text(verdict + f", with {notes} note(s)" * bool(notes) + ".", "bold red" if report.failures else "bold green")
 
 
@@ -97,9 +98,12 @@ def _lengths(lengths: Lengths, batches: int) -> Iterator[RenderableType]:
 
 
 def _finding(finding: Finding) -> Iterator[RenderableType]:
-    where = f"batch {finding.batch}" + f", row {finding.row}, position {finding.position}" * (finding.row is not None)
+    where = f"batch {finding.batch}" + f", row {finding.row}, position {finding.position} of '{finding.key}'" * bool(
+        finding.key
+    )
     word, style = ("FAILED", "bold red") if finding.fails else ("NOTE", "bold yellow")
-    yield Text(f"\n{word} {finding.kind}: {where}", style)
+    yield Text()
+    yield _text(f"{word} {finding.kind}: {where}", style)
     lines = [_text(finding.message), _text(finding.context or "", "cyan"), _text(f"Fix: {finding.fix}")]
     yield from filter(None, lines)
 

@@ -17,6 +17,7 @@ class Options:
     labels: str | None = None
     tokenizer: str | None = None
     vocab_size: int | None = None
+    allow: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -104,6 +105,7 @@ class Finding:
     message: str
     fix: str
     batch: int
+    key: str | None = None
     row: int | None = None
     position: int | None = None
     context: str | None = None

@@ -108,6 +108,7 @@ class _Run(NamedTuple):
 
 def with_unmarked_padding(texts: Sequence[Text]) -> list[Text]:
     """Padding that no mask shows: one id, repeated at samples' ends to differing lengths, and hardly elsewhere."""
+    texts = [_without_single_slots_at_the_end(text) for text in texts]
     samples = [sample for text in texts for sample in text.samples()]
     runs = [run for sample in samples for run in _runs_at_the_ends(sample)]
     repeats: Counter[int] = Counter()
@@ -130,6 +131,13 @@ def with_unmarked_padding(texts: Sequence[Text]) -> list[Text]:
         is_token = sample.trained[-len(columns)] if is_last else len(columns) == 1
         real[sample.text][sample.row, columns[int(is_token) :]] = False
     return [dataclasses.replace(text, real=real[text]) for text in texts]
+
+
+def _without_single_slots_at_the_end(text: Text) -> Text:
+    """Positions that are padded with 0 make each slot of the padding a document."""
+    is_single = np.repeat(np.diff(text.edges) == 1, np.diff(text.edges)).reshape(text.ids.shape)
+    padding = np.logical_and.accumulate((is_single & (text.ids == text.ids[:, -1:]))[:, ::-1], axis=1)[:, ::-1]
+    return dataclasses.replace(text, real=text.real & ~(padding & (padding.sum(axis=1, keepdims=True) > 1)))
 
 
 def _runs_at_the_ends(sample: Sample) -> Iterator[_Run]:

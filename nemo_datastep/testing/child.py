@@ -85,10 +85,10 @@ def main() -> None:
         finish(str(error))
     except SystemExit as stop:
         if stop.code:
-            watch.stopped_in_a_step()
+            watch.stopped_in_a_step(repr(stop))
             finish(f"exited early with {stop.code!r}.")
     except BaseException as error:
-        watch.stopped_in_a_step()
+        watch.stopped_in_a_step(f"{type(error).__name__}: {str(error)[:100]}")
         traceback.print_exc()
         finish(f"crashed with {type(error).__name__}.")
     watch.script_ended()

@@ -109,6 +109,7 @@ class Audit:
                 self.anchors, numbered = trace.anchors_of(entries), trace.probe(item, self._fields)
                 if (numbered_whole := self._run(numbered, Rank())) is not None:
                     variants.append((numbered, numbered_whole))
+                    self._check_transposed(numbered, numbered_whole)
                     self._follow_tokens(numbered, numbered_whole)
         except BatchError as error:
             self._report("raises", "", str(error))
@@ -143,6 +144,15 @@ class Audit:
             matters = entry.field is names.UNKNOWN or entry.name in names.TOKENS + names.TARGETS + names.BOUNDARIES
             if matters and entry.path not in kept and (not renames or whole.values.get(entry.path, 0) is None):
                 self._report("missing", entry.path, "is dropped on every rank.")
+
+    def _check_transposed(self, numbered: object, whole: Run) -> None:
+        given = tree.leaves(unwrap(numbered))
+        for path in self._transposed:
+            before, after = given.get(path), whole.values[path]
+            if not isinstance(before, Tensor) or before.shape != after.shape or torch.equal(before, after.to(before)):
+                continue
+            if torch.equal(before.flatten(), whole.returned[path].flatten().to(before)):
+                self._report("misaligned", path, "is reshaped to [S, B], which mixes the rows. Transpose it.")
 
     def _check_tp_peers(self, item: object) -> None:
         for rank, entries in self.tensors.items():

@@ -45,6 +45,7 @@ class Found:
     checks: Checks = field(default_factory=Checks)
     in_lightning: bool = False
     repeats: bool = False
+    crash: str | None = None  # of the script, on the first of the batches
     planned: Planned | None = None
     tokenizer: PreTrainedTokenizerBase | None = None
 

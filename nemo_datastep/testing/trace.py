@@ -112,7 +112,7 @@ class Anchor:
     def numbers(self, tensor: Tensor) -> np.ndarray:
         """One value for each token, as [rows, length]."""
         tokens_second = tensor[None] if self.dim == 0 else tensor.movedim(self.dim, 1)
-        return tokens_second.reshape(*tokens_second.shape[:2], -1)[..., 0].double().numpy()
+        return tokens_second[..., None].flatten(2)[..., 0].double().numpy()
 
     def is_per_token(self, entry: Entry) -> bool:
         if entry.field.seq_dim is None or entry.field.sequence != self.entry.field.sequence:

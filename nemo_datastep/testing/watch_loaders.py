@@ -21,6 +21,8 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
+from nemo_datastep.feed.loaders import length_of
+from nemo_datastep.step import tree
 from nemo_datastep.testing.captured import Request
 from nemo_datastep.testing.found import Finish, Found, ModelFacts, take, vocab_size_of
 
@@ -43,6 +45,7 @@ class _Pass:
     ended: bool = False
     trained: bool = False
     evaluated: bool = False
+    first_tensor: Callable[[], object] = lambda: None  # a weak reference
 
     @property
     def name(self) -> str:
@@ -51,7 +54,8 @@ class _Pass:
 
     @property
     def is_open(self) -> bool:
-        return not self.ended and self.iterator() is not None
+        """Or it has ended, and the script has kept its batches."""
+        return (self.first_tensor() if self.ended else self.iterator()) is not None
 
 
 class _Watched:
@@ -76,7 +80,7 @@ class LoaderWatch:
         self._request, self._finish = request, finish
         self._passes: list[_Pass] = []
         self._read: list[_Pass] = []  # the one that was read last comes last
-        self._running: dict[_Pass, Iterator[object]] = {}  # open passes, while a model in training runs on a batch
+        self._running: dict[_Pass, Iterator[object]] = {}  # open passes, while a model runs with gradients on a batch
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._depth, self._stopped, self._pid = 0, False, os.getpid()
         for module, classes in _LOADERS.items():
@@ -102,16 +106,19 @@ class LoaderWatch:
             record.ended = True
             raise
         self._read = [*(one for one in self._read if one is not record), record]
+        if not record.batches:
+            tensors = [leaf for leaf in tree.leaves(batch, as_tensors=False).values() if isinstance(leaf, torch.Tensor)]
+            record.first_tensor = weakref.ref(tensors[0]) if tensors else record.first_tensor
         if len(record.batches) < self._request.batches:
             record.batches.append(copy.deepcopy(batch))
         if self._active and self._passes.index(record) == self._request.loader:
             self._deliver([record])
         return batch
 
-    def stopped_in_a_step(self) -> None:
+    def stopped_in_a_step(self, crash: str | None = None) -> None:
         """A mocked model cannot run, and bad data may crash a real one. Neither is a reason to show no batch."""
         if self._active and self._running and self._request.loader is None:
-            self._deliver(list(self._running))
+            self._deliver(list(self._running), crash)
 
     def script_ended(self) -> NoReturn:
         if self._stopped:
@@ -145,12 +152,12 @@ class LoaderWatch:
             return
         self._models.add(module)
         self._read[-1].evaluated |= not torch.is_grad_enabled()
-        if module.training and torch.is_grad_enabled() and not self._running:
-            self._read[-1].trained = True
+        if torch.is_grad_enabled() and not self._running:
+            self._read[-1].trained |= module.training
             # A crash would end the loop, and with it the iterator.
             iterators = {one: one.iterator() for one in self._candidates()}
             self._running = {one: watched.inner for one, watched in iterators.items() if watched is not None}
-            signal.alarm(_FORWARD_SECONDS)
+            signal.alarm(_FORWARD_SECONDS * module.training)
 
     def _trainers_step(self, original: Callable[..., object], trainer: Any, args: tuple, kwargs: dict) -> object:
         self._models.add(trainer.model)
@@ -169,9 +176,10 @@ class LoaderWatch:
 
     def _candidates(self) -> list[_Pass]:
         passes = [one for one in self._read if one.trained or not one.evaluated] or self._read
-        return [one for one in passes if one.is_open] or passes
+        still_open = [one for one in passes if one.is_open]
+        return sorted(still_open, key=lambda one: not one.ended) or passes
 
-    def _deliver(self, candidates: list[_Pass]) -> NoReturn:
+    def _deliver(self, candidates: list[_Pass], crash: str | None = None) -> NoReturn:
         """The last one, if all are passes over one loader."""
         self._stopped, record = True, candidates[-1]
         signal.alarm(0)
@@ -183,12 +191,18 @@ class LoaderWatch:
         missing = self._request.batches - len(record.batches)
         more = [] if inner is None or record.ended else take(inner, missing, self._finish)
         facts = ModelFacts(vocab_size_of(*self._models))
-        self._finish(Found(record.batches + more, record.name, look_at_model=lambda: facts))
+        self._finish(Found(record.batches + more, record.name, look_at_model=lambda: facts, crash=crash))
 
     def _choices(self) -> str:
         if not self._passes:
             return "It never touched a DataLoader."
-        listed = ", ".join(f"{number}: {one.name}" for number, one in enumerate(self._passes[:8]))
+        loaders = [id(one.loader) for one in self._passes]
+        listed = ", ".join(
+            f"{number}: {one.name} of length {length_of(one.loader)}"
+            if (first := loaders.index(id(one.loader))) == number
+            else f"{number}: a later pass over {first}"
+            for number, one in enumerate(self._passes[:8])
+        )
         return f"Pick one with --loader NUMBER, or capture(loader=NUMBER) ({listed})."
 
 

@@ -89,6 +89,39 @@ def test_a_wrong_shift_in_one_source_of_several_fails():
     assert (finding.kind, finding.batch) == ("label shift", 2)
 
 
+@pytest.mark.parametrize("names", NAMES)
+def test_a_wrong_shift_fails_where_the_answers_have_few_ids(names):
+    samples = [([*ids[:-1], 3 + n % 2, END], len(ids) - 1) for n, (ids, _) in enumerate(chats(count=20))]
+    assert found(batches(names, False, samples, shift=1)) == {"label shift": True}
+
+
+def test_one_sample_that_fits_a_shift_by_chance_is_no_failure():
+    ids, labels = torch.randint(VOCAB, (2, 8, 16), generator=torch.Generator().manual_seed(0))
+    labels[0] = ids[0].roll(-1)
+    assert found([{"input_ids": ids, "labels": labels}]) == {}
+
+
+def test_padding_whose_positions_are_0_is_known_without_a_mask():
+    given = batches("hugging face", True, pad_label=PAD)
+    assert found([{k: v for k, v in one.items() if k != "attention_mask"} for one in given]) == {
+        "padding trained on": True
+    }
+
+
+def test_a_failure_that_is_allowed_becomes_a_note():
+    assert found(batches("megatron", False, pad_label=PAD), allow=["padding trained on"]) == {
+        "padding trained on": False
+    }
+
+
+def test_a_mask_beside_restarting_positions_is_noted_for_a_script_without_our_step():
+    assert found(batches("hugging face", True), step=None) == {"attention across documents": False}
+
+
+def test_one_batch_again_and_again_is_noted():
+    assert found(batches("megatron", False)[:1] * 3) == {"identical samples": False}
+
+
 def test_a_declared_reading_is_believed_and_noted():
     assert found(batches("megatron", False, shift=-1), step=DataStep(labels="shifted")) == {"label shift": False}
     assert found(batches("megatron", False, shift=-1), labels="unshifted") == {}

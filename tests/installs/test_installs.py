@@ -26,7 +26,7 @@ def built(tmp_path_factory):
     return {
         "wheel": next(folder.glob("*.whl")).as_uri(),
         "sdist": next(folder.glob("*.tar.gz")),
-        "git": f"git+{ROOT.as_uri()}",
+        "git": f"git+file://localhost{ROOT}",
     }
 
 

@@ -100,15 +100,27 @@ def test_mocked_callables_load_no_weights():
 
 def test_one_of_several_loaders_is_picked_and_never_guessed():
     path = script("train(torch.nn.Linear(1, 1), zip(DataLoader(range(4)), DataLoader([8, 9])))")
-    with pytest.raises(CaptureError, match=r"several loaders.*0: DataLoader over range, 1: DataLoader over list"):
+    with pytest.raises(
+        CaptureError, match=r"several loaders.*0: DataLoader over range of length 4, 1: DataLoader over list"
+    ):
         capture(path)
     assert [batch.item() for batch in capture(path, loader=1)] == [8, 9]
 
 
 def test_batches_that_were_read_before_training_from_two_loaders_are_never_guessed():
-    path = script("train(torch.nn.Linear(1, 1), [list(DataLoader(range(4))), list(DataLoader([8, 9]))][0])")
+    path = script("a, b = list(DataLoader(range(4))), list(DataLoader([8, 9]))\ntrain(torch.nn.Linear(1, 1), a)")
     with pytest.raises(CaptureError, match=r"several loaders that could be the training one.*--loader"):
         capture(path)
+
+
+def test_an_open_validation_is_not_taken_for_training_batches_that_were_kept():
+    body = """
+        kept, validation = list(DataLoader(range(4))), iter(DataLoader([8, 9]))
+        next(validation)
+        train(torch.nn.Linear(1, 1), kept)
+    """
+    with pytest.raises(CaptureError, match="several loaders"):
+        capture(script(body))
 
 
 def test_a_validation_that_keeps_its_gradients_is_not_taken_for_the_training():
@@ -127,6 +139,7 @@ def test_a_model_that_cannot_run_here_still_gives_the_batches(forward):
         import time
         model = torch.nn.Linear(1, 1)
         model.forward = lambda _: {forward}
+        model.train({"time" in forward})
         train(model, DataLoader(range(4)))
     """
     assert [batch.item() for batch in capture(script(body))] == [0, 1]

@@ -204,6 +204,14 @@ def test_a_step_cannot_pass_by_giving_little_to_check(step, fault):
     check_step(lambda batches: default_data_step(batches).values(), batch, Topology(tp=2, pp=2, cp=2))
 
 
+def test_a_reshape_in_place_of_a_transpose_is_caught():
+    def step(batches):
+        return {key: value.reshape(-1, 2) for key, value in default_data_step(batches).items()}
+
+    with pytest.raises(AssertionError, match=r"'tokens' is reshaped to \[S, B\]"):
+        check_step(step, {"tokens": torch.arange(16).view(2, 8)}, Topology(cp=2))
+
+
 @pytest.mark.parametrize("shape", [(2, 8), (8, 8), (1, 8)], ids=str)
 def test_a_step_may_return_the_sequence_first(shape):
     def step(batches, cut=default_data_step):
