@@ -26,15 +26,20 @@ from nemo_datastep.topology import Rank
 
 PROFILER_RANGE = "nemo_datastep.data_step"
 _CACHED_PLANS = 256
+# Asking costs a tenth of a call. A mock that a user's test puts in its place is asked every time.
+_ASKED_ONCE = {torch.cuda.is_available: functools.cache(torch.cuda.is_available)}
 
 
 class _Last(NamedTuple):
-    """The last flat batch whose names and shapes decided everything. The next is nearly always like it."""
+    """The last flat batch whose names and shapes decided everything. The next is nearly always like it.
+
+    Its pieces go by key and not by path, so that a copy of the batch can stand for its leaves.
+    """
 
     rank: Rank
     tensors: list[object]
     pieces: list[Piece]
-    unneeded: dict[tree.Path, None]
+    unneeded: dict[object, None]
 
 
 def _plain_tensors(batch: dict[object, object]) -> list[object]:
@@ -122,12 +127,12 @@ class DataStep:
         (masks, positions, boundaries) do not travel through the pipeline, so every stage makes its
         own. Derive those from `raw`, which is whole on every rank, or from keys with `on="all"`.
         """
-        device, scope = rank.device or ("cuda" if torch.cuda.is_available() else None), live.current_scope()
+        has_cuda = _ASKED_ONCE.get(torch.cuda.is_available, torch.cuda.is_available)
+        device, scope = rank.device or ("cuda" if has_cuda() else None), live.current_scope()
         last = vars(self).get("_last")
         if last and last.rank is rank and scope is None and type(raw) is dict and last.tensors == _plain_tensors(raw):
-            values = {(key,): tensor for key, tensor in raw.items()} | last.unneeded
-            deliver(values, last.pieces, device)
-            return dict(zip(raw, values.values(), strict=True))
+            deliver(batch := raw | last.unneeded, last.pieces, device)
+            return batch
         movers: list[tree.Path] = []
         values, added = tree.leaves(raw, movers=movers), []
         plan = self._plan(signature(values), rank)
@@ -142,7 +147,8 @@ class DataStep:
         for path in unneeded:
             values[path] = None
         if plan.is_static and scope is None and type(raw) is dict and None not in (tensors := _plain_tensors(raw)):
-            vars(self)["_last"] = _Last(rank, tensors, pieces, dict.fromkeys(unneeded))
+            by_key = [piece._replace(path=piece.path[0]) for piece in pieces]
+            vars(self)["_last"] = _Last(rank, tensors, by_key, {key: None for (key,) in unneeded})
         if movers:
             movers, pieces = own_move.divide(movers, plan.entries, pieces, unneeded + added)
         deliver(values, pieces, device)
