@@ -23,7 +23,8 @@ test-gpu: .venv/ready
 	.venv/bin/python -m pytest -m cuda $(PYTEST_ARGS)
 
 test-nemo: .venv-nemo/ready
-	.venv-nemo/bin/python -m pytest tests/with_nemo $(PYTEST_ARGS)
+	.venv-nemo/bin/python -m pytest tests/with_nemo \
+		tests/running/test_filler.py::test_a_filler_changes_no_loss_gradient_or_expert_bias $(PYTEST_ARGS)
 
 test-latest: .venv-latest/ready
 	.venv-latest/bin/python -m pytest $(SIDE_BY_SIDE) $(PYTEST_ARGS)

@@ -6,11 +6,11 @@ import copy
 import itertools
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch.utils.data import DataLoader
 
-from nemo_datastep.feed import fetching, migration, source
+from nemo_datastep.feed import fetching, migration, past, source
 from nemo_datastep.feed.loaders import Loader, is_stateful, length_of
 from nemo_datastep.feed.order import Order
 from nemo_datastep.feed.randomness import OwnRandomness, mix
@@ -30,6 +30,7 @@ class Cursor:
     sampler_state: State | None = None
     dataset_state: State | None = None  # the loader's "state", after it "read" so many batches of an epoch
     ahead: list[list[int]] | None = None  # [epoch, batches] that each rank of a migrated state had read
+    past_reads: past.Past = field(default_factory=list)
 
 
 class Indexed:
@@ -74,6 +75,8 @@ class Indexed:
         epoch = at.epoch + 1 if epoch is None else epoch
         ahead = at.ahead if at.ahead and [epoch, 0] < max(at.ahead) else None
         self._at = Cursor(epoch, dataset_state=at.dataset_state, ahead=ahead)
+        if self._order.builds_on_reads:
+            self._at.past_reads = past.extended(at.past_reads, at.epoch, at.passed, epoch)
         self.is_own, self._coming, self._fetched = own or self.is_sharded, None, None
 
     def open(self) -> None:
@@ -81,7 +84,7 @@ class Indexed:
         if self._coming is not None:
             return
         if self._missed_epochs:
-            self._order.begin_past_epochs(at.epoch)
+            self._order.walk_again(past.reads_before(at.past_reads, at.epoch))
         length = self._order.length(at.epoch)
         source.check_unchanged(self.name, "batches an epoch", at.length if at.passed else None, length)
         rest, mark, at.sampler_state = self._order.walk(at.epoch, at.passed, at.sampler_state)

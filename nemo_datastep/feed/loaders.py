@@ -58,6 +58,11 @@ def set_epoch(epoch: int, *parts: Loader) -> None:
             method(epoch)
 
 
+def goes_by_epoch(*parts: Loader) -> bool:
+    """`set_epoch` says that an epoch depends on its number, and not on what was read before."""
+    return any(callable(getattr(part, "set_epoch", None)) for part in parts)
+
+
 def sampler_chain(loader: Loader) -> list[Sampler]:
     """The sampler that gives a loader its batches, then the samplers that it draws from."""
     chain = []

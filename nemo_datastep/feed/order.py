@@ -18,7 +18,15 @@ from torch.utils import data
 from torchdata.stateful_dataloader import sampler as torchdata
 
 from nemo_datastep.errors import LayoutError
-from nemo_datastep.feed.loaders import Sampler, is_stateful, length_of, owner_of, sampler_chain, set_epoch
+from nemo_datastep.feed.loaders import (
+    Sampler,
+    goes_by_epoch,
+    is_stateful,
+    length_of,
+    owner_of,
+    sampler_chain,
+    set_epoch,
+)
 from nemo_datastep.feed.randomness import OwnRandomness, mix
 from nemo_datastep.feed.source import Shard, State
 
@@ -53,6 +61,7 @@ class Order:
         # A DistributedSampler is a function of the epoch, whatever else it keeps.
         self._stateful = next((s for s in self._chain if is_stateful(s) and s is not own), None)
         self._is_known = all(type(sampler) in _KNOWN for sampler in self._chain)
+        self.builds_on_reads = not (self._is_known or self._stateful is not None or goes_by_epoch(loader, *self._chain))
 
     def length(self, epoch: int) -> int | None:
         return length_of(self._sampler(epoch))
@@ -73,10 +82,10 @@ class Order:
         mark = zlib.crc32(json.dumps(first[0], default=_as_plain).encode()) if first else None
         return Walk(_drawn(batches, randomness, self._shard.size) if reached else None, mark, sampler_state)
 
-    def begin_past_epochs(self, epoch: int) -> None:
-        """A sampler that shuffles in place, or with a generator of its own, builds on them."""
-        for past in range(epoch) if not self._is_known and self._stateful is None else ():
-            self.walk(past, 0, None)
+    def walk_again(self, epochs: Iterator[tuple[int, int]]) -> None:
+        """Take so many batches of each past epoch from a sampler that may build on them."""
+        for epoch, count in epochs if not self._is_known and self._stateful is None else ():
+            self.walk(epoch, count, None)
 
     def _sampler(self, epoch: int) -> Sampler:
         set_epoch(epoch, self._loader, *self._chain)

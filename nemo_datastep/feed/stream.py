@@ -6,7 +6,8 @@ import copy
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch.distributed as dist
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from tqdm.auto import tqdm
 
 from nemo_datastep.errors import ResumeError
-from nemo_datastep.feed import loaders, migration, source
+from nemo_datastep.feed import loaders, migration, past, source
 from nemo_datastep.feed.checks import fingerprints
 from nemo_datastep.feed.loaders import Loader, is_stateful
 from nemo_datastep.feed.randomness import HostState, OwnRandomness, mix
@@ -40,6 +41,7 @@ class Position:
     is_whole: bool = True  # whether that state holds all that decides the next batches
     last_epoch: State | None = None  # the last snapshot of that "epoch", and whether it "ended"
     seeded_by_batch_before: int = 0  # the epoch until which a migrated state keeps its seeds
+    past_reads: past.Past = field(default_factory=list)
 
 
 class Stream:
@@ -83,6 +85,8 @@ class Stream:
             last = None  # workers begin each epoch from a new copy
         epoch = at.epoch + 1 if epoch is None else epoch
         self._at = Position(epoch, last_epoch=last, seeded_by_batch_before=at.seeded_by_batch_before)
+        if not loaders.goes_by_epoch(*self._parts()):
+            self._at.past_reads = past.extended(at.past_reads, at.epoch, at.read + at.ended, epoch)
         self._iterator = None
 
     def open(self) -> None:
@@ -100,11 +104,8 @@ class Stream:
             raise ResumeError(f"'{self.name}' is an iterator that has gone past batch {target}. Pass a new one.")
         self._iterator = self._iterate(at.epoch)
         at.read, self._in_place, self._was_opened, self._missed_epochs = start, True, True, False
-        options = {"unit": "batch", "leave": False, "disable": start == target or not is_first_process()}
         try:
-            for _ in tqdm(range(start, target), f"Reading '{self.name}' up to its position", **options):
-                self._next()
-                heartbeat()
+            self._read_forward(target - start, "up to its position")
         except StopIteration:
             raise source.ended_early(self.name, target) from None
 
@@ -147,8 +148,10 @@ class Stream:
         return loaders.length_of(self._given)
 
     def _set_epoch(self, epoch: int) -> None:
-        given = self._given
-        loaders.set_epoch(epoch, given, *loaders.sampler_chain(given), getattr(given, "dataset", None))
+        loaders.set_epoch(epoch, *self._parts())
+
+    def _parts(self) -> list[Loader]:
+        return [self._given, *loaders.sampler_chain(self._given), getattr(self._given, "dataset", None)]
 
     def _build(self) -> None:
         if self._loader is not None:
@@ -185,12 +188,26 @@ class Stream:
             holder.load_state_dict(copy.deepcopy(self._untouched_state))
         elif isinstance(self._given, Iterator):
             return self._taken
-        elif self._missed_epochs and not self._has_state and not at.workers:
-            for epoch in range(at.epoch):  # one that shuffles in place, or with its own generator, builds on them
-                batches = self._iterate(epoch)
-                with self._randomness_of(epoch, read=0):
-                    next(batches, None)
+        elif self._missed_epochs and not self._has_state and not (at.workers and self._loader is not self._given):
+            self._read_past_epochs()
         return 0
+
+    def _read_past_epochs(self) -> None:
+        at = self._at
+        try:
+            for epoch, reads in past.reads_before(at.past_reads, at.epoch):
+                self._at = Position(epoch, workers=at.workers, seeded_by_batch_before=at.seeded_by_batch_before)
+                self._iterator = self._iterate(epoch)
+                with suppress(StopIteration):
+                    self._read_forward(reads, f"through epoch {epoch}, for lack of state_dict or set_epoch")
+        finally:
+            self._at, self._iterator = at, None
+
+    def _read_forward(self, count: int, goal: str) -> None:
+        hidden = count < 2 or not is_first_process()
+        for _ in tqdm(range(count), f"Reading '{self.name}' {goal}", unit="batch", leave=False, disable=hidden):
+            self._next()
+            heartbeat()
 
     def _load_snapshot(self, epoch: int, snapshot: State) -> None:
         self._set_epoch(epoch)

@@ -100,6 +100,8 @@ def mend_router(router: TopKRouter) -> None:
         mends["apply_z_loss"] = _apply_z_loss
     if ROUTER_TAKES_PADDING and _RELEASE < (0, 20):
         mends["_apply_expert_bias"] = _count_tokens_per_expert
+    if not ROUTER_TAKES_PADDING and router.get_aux_loss_coeff("global_aux_loss"):
+        mends["_apply_global_aux_loss"] = _apply_global_aux_loss
     for name, mend in mends.items():
         setattr(router, name, functools.partial(mend, router))
 
@@ -157,6 +159,19 @@ def _apply_z_loss(router: TopKRouter, *args: object, **kwargs: object) -> Tensor
     coeff = router.config.moe_z_loss_coeff
     with patch.object(router.config, "moe_z_loss_coeff", coeff and coeff * router.tp_cp_group.size()):
         return type(router).apply_z_loss(router, *args, **kwargs)
+
+
+def _apply_global_aux_loss(router: TopKRouter, *args: Tensor) -> Tensor:
+    # It takes every DP rank to have as many tokens as this one, though it has just counted them.
+    module = importlib.import_module("megatron.core.transformer.moe.router")
+    balance_loss, before = module.switch_load_balancing_loss_func, router.global_tokens_per_expert.sum()
+
+    def with_the_count(**options: object) -> Tensor:
+        tokens = int(router.global_tokens_per_expert.sum() - before) // router.topk
+        return balance_loss(**options | {"total_num_tokens": tokens})
+
+    with patch.object(module, "switch_load_balancing_loss_func", with_the_count):
+        return type(router)._apply_global_aux_loss(router, *args)
 
 
 def _count_tokens_per_expert(router: TopKRouter, routing_map: Tensor, padding_mask: Tensor | None = None) -> None:

@@ -1,5 +1,6 @@
 """Loaders that each rank reads for itself: their random numbers, their states, and reading forward."""
 
+import functools
 import itertools
 import os
 import random
@@ -213,3 +214,72 @@ def generators_in_validation():
 
 def test_the_sanity_check_takes_nothing_from_a_generator():
     assert alone(generators_in_validation) == ([0, 1, 2, 3, 4], [0], list(range(8)))
+
+
+class DrawsAsItGoes(IterableDataset):
+    """Its generator runs on from epoch to epoch, and is in no state."""
+
+    def __init__(self, count=None):
+        self.generator, self.count, self.reads = random.Random(0), count, 0
+
+    def __iter__(self):
+        for _ in itertools.islice(itertools.count(), self.count):
+            self.reads += 1
+            yield self.generator.randrange(99)
+
+
+RUNNING_ON = {
+    "dataset": lambda count: DataLoader(DrawsAsItGoes(count)),
+    "iterable": DrawsAsItGoes,
+    "sampler": lambda count: DataLoader(range(99), sampler=DrawsAsItGoes(count)),
+    "own iteration, workers": lambda count: OwnIteration(range(99), sampler=DrawsAsItGoes(count), num_workers=1),
+}
+
+
+@pytest.mark.parametrize("kind", RUNNING_ON)
+def test_a_generator_that_runs_on_through_the_epochs_resumes_exactly(kind):
+    assert_resumes(lambda: staged(("a", 0, RUNNING_ON[kind](3), True)), batches=8)
+
+
+def resumed_at_limits():
+    found = []
+    for data in (lambda d: DataLoader(d, collate_fn=as_batch), lambda d: DataLoader(samples(99), sampler=d)):
+        run = functools.partial(fit, limit_train_batches=3)
+        (first := run(data(DrawsAsItGoes()), module=small(), max_epochs=2)).trainer.save_checkpoint("two.ckpt")
+        rest = run(data(DrawsAsItGoes()), module=small(), max_epochs=4, ckpt_path="two.ckpt")
+        found.append((first.seen + rest.seen, run(data(DrawsAsItGoes()), module=small(), max_epochs=4).seen))
+    return found
+
+
+def as_batch(numbers):
+    return microbatch(*numbers)
+
+
+def test_an_endless_generator_goes_on_after_epochs_that_a_limit_ended():
+    for seen, unbroken in alone(resumed_at_limits):
+        assert (seen, len(seen)) == (unbroken, 12)
+
+
+def resumed_after_beginning_anew():
+    def run(epochs, path=None, **layout):
+        data = DataLoader(samples(99), sampler=DrawsAsItGoes(2))
+        (module := fit(data, layout, small(), max_epochs=epochs, ckpt_path=path)).trainer.save_checkpoint(f"{epochs}")
+        return module.seen
+
+    run(2)
+    return run(3, "2", resume_data=False) + run(4, "3"), run(4, "2", resume_data=False)
+
+
+def test_epochs_before_the_data_began_anew_are_not_read_again():
+    seen, unbroken = alone(resumed_after_beginning_anew)
+    assert (seen, len(seen)) == (unbroken, 4)
+
+
+def test_set_epoch_spares_reading_the_past_epochs():
+    class Declared(DrawsAsItGoes):
+        def set_epoch(self, epoch):
+            self.generator = random.Random(epoch)
+
+    streams = []
+    next(iter(resumed(lambda: staged(("a", 0, streams.append(Declared(10)) or streams[-1], True)), 31)))
+    assert streams[1].reads == 3 + 2
