@@ -1,5 +1,7 @@
 """transformers models on our attention, under FSDP2, against transformers on each sample alone."""
 
+import functools
+
 import dialects
 import lightning as L
 import pytest
@@ -116,7 +118,17 @@ def under_lightning():
         trainer.save_checkpoint(f"{trainer.global_step}.ckpt")
         return module.losses + [value.item() for key, value in trainer.callback_metrics.items() if key == "val_loss"]
 
-    return run({"dp": 2}), run({"dp": 2}, max_steps=1) + run({"cp": 2}, "1.ckpt")
+    stored = run({"cp": 2}, ROOT / "tests/stored/format-2-fsdp2.ckpt")
+    return run({"dp": 2}), run({"dp": 2}, max_steps=1) + run({"cp": 2}, "1.ckpt"), stored
+
+
+@functools.cache
+def lightning_runs():
+    return on_ranks(2, under_lightning)
+
+
+def test_a_stored_checkpoint_goes_on_with_the_losses_of_the_run_that_wrote_it():
+    assert [own[2] for own in lightning_runs()] == [pytest.approx([4.504729, 3.593537, 3.222285], abs=1e-5)] * 2
 
 
 def test_uneven_stages_with_clipping_train_and_resume_at_another_layout_like_one_process():
@@ -129,7 +141,7 @@ def test_uneven_stages_with_clipping_train_and_resume_at_another_layout_like_one
         optimizer.step()
         expected.append(loss.item())
     expected.append(mean_loss(model, SAMPLES[:1]).item())
-    assert on_ranks(2, under_lightning) == [(pytest.approx(expected, abs=1e-5),) * 2] * 2
+    assert [own[:2] for own in lightning_runs()] == [(pytest.approx(expected, abs=1e-5),) * 2] * 2
 
 
 def test_the_example_trains_resumes_and_writes_a_model_in_the_sources_dtype(tmp_path):
