@@ -36,21 +36,29 @@ class MegatronPrecision(Precision):
         optimizer: torch.optim.Optimizer,
         ddp: Sequence[DistributedDataParallel],
         allows_update: Callable[[], bool],
+        has_hooks: bool,
     ) -> None:
         if any(base.__name__ == "ZeroRedundancyOptimizer" for base in type(optimizer).__mro__):
             raise refuse(
                 "ZeroRedundancyOptimizer", "a checkpoint would lack its moments; use distributed_optimizer=True"
             )
         self.updater, self._allows_update = Updater(optimizer, ddp, self.dtype is torch.bfloat16), allows_update
+        self._has_hooks = has_hooks
 
     def backward(self, *_: object, **__: object) -> None:
         # The schedule has run it. Its gradients sat in `main_grad`, out of reach of Lightning's zero_grad.
-        self.updater.take_gradients()
+        self.updater.take_gradients(show=self._has_hooks)
 
     def optimizer_step(self, optimizer: object, model: object, closure: Callable[[], object], **_: object) -> object:  # type: ignore[override]
         loss = internals.run_closure(self, model, optimizer, closure)
+        self.updater.take_replaced_gradients()
         self.updater.step() if self._allows_update() else internals.note_update(optimizer)
         return loss
 
     def clip_grad_by_norm(self, optimizer: object, clip_val: int | float) -> None:
+        self.updater.take_replaced_gradients()
         self.updater.clip(clip_val)
+
+    def clip_grad_by_value(self, optimizer: torch.optim.Optimizer, clip_val: int | float) -> None:
+        self.updater.take_replaced_gradients()
+        super().clip_grad_by_value(optimizer, clip_val)

@@ -15,7 +15,6 @@ import torch
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_warn
 from megatron.core.distributed import DistributedDataParallelConfig
 from torch import nn
 
@@ -146,13 +145,10 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
             if trainer.checkpoint_callbacks:
                 sharded.check_names(self._chunks, self._world)
             self.setup_optimizers(trainer)
-            precision.adopt(self.optimizers[0], schedule.ddp, self._steps.allows_update)
+            precision.adopt(
+                self.optimizers[0], schedule.ddp, self._steps.allows_update, options.hooks_see_gradients(module)
+            )
             self._updater = precision.updater
-            if (self.distributed_optimizer or dtype is not torch.float32) and options.hooks_see_gradients(module):
-                rank_zero_warn(
-                    "With bf16 or the distributed optimizer, the model's parameters have no .grad. In your hooks, use "
-                    "those of optimizer.param_groups, and clip with gradient_clip_val."
-                )
 
     # Checkpoints
 

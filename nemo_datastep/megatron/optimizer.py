@@ -37,10 +37,26 @@ class Part(NamedTuple):
     def own(self, whole: Tensor) -> Tensor:
         return whole if self.span is None else whole.view(-1)[self.span]
 
+    @property
+    def gradient(self) -> Tensor:
+        return vars(self.parameter)["main_grad"]
+
+    def join_gradient(self) -> None:
+        """Outside its slice, a rank holds only its own microbatches' gradient."""
+        if self.span is not None:
+            flat = self.gradient.view(-1)
+            flat[: self.span.start or 0], flat[self.span.stop :] = 0, 0
+            dist.all_reduce(flat, group=self.among)
+
+    def show_gradient(self) -> None:
+        self.parameter.grad = alias = self.parameter.detach()
+        alias.data = self.gradient  # torch refuses to assign a gradient of another dtype
+
 
 class Updater:
     def __init__(self, optimizer: torch.optim.Optimizer, ddp: Sequence[DistributedDataParallel], bf16: bool) -> None:
         self.optimizer, self.is_distributed = optimizer, ddp[0].ddp_config.use_distributed_optimizer
+        self._shown: list[Part] = []
         group_of = {
             p: at for at, group in enumerate(optimizer.param_groups) for p in group["params"] if p.requires_grad
         }
@@ -59,8 +75,22 @@ class Updater:
             self._outer = megatron.FP32Optimizer(optimizer, config, None)
         self.parts = [Part(p, group_of[p], p.main_param if p.dtype is torch.bfloat16 else p) for p in trained]
 
-    def take_gradients(self) -> None:
+    def take_gradients(self, show: bool) -> None:
+        """`show` also gives each parameter its whole fp32 gradient, in the memory that the update reads."""
         self._outer.prepare_grads()
+        self._shown = [part for part in self.parts if show and part.stepped is not part.parameter]
+        for part in self._shown:
+            part.join_gradient()
+            part.show_gradient()
+
+    @torch.no_grad()
+    def take_replaced_gradients(self) -> None:
+        for part in self._shown:
+            if (gradient := part.parameter.grad) is None and part.stepped is not None:
+                part.stepped.grad = None
+            elif gradient is not None and gradient.data_ptr() != part.gradient.data_ptr():
+                part.gradient.copy_(gradient)
+                part.show_gradient()
 
     def clip(self, most: float) -> None:
         """By the norm of the whole model, in which every value counts once."""

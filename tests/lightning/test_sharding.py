@@ -54,6 +54,46 @@ def test_the_distributed_optimizer_holds_a_slice_and_its_checkpoints_load_with_o
     assert all(on_ranks(2, distributed))
 
 
+class Edits(Module):
+    """Each way in which a hook may change gradients."""
+
+    def on_after_backward(self):
+        first, second, *_ = self.parameters()
+        first.grad, second.grad = None, -second.grad.to(second.dtype)
+
+    def on_before_optimizer_step(self, _):
+        self.losses.append(torch.nn.utils.clip_grad_norm_(self.parameters(), 0.01).item())
+
+
+class EditsMasters(Module):
+    """The same, on the tensors that the optimizer steps."""
+
+    def on_after_backward(self):
+        first, second = (parameter.main_param for parameter in list(self.parameters())[:2])
+        first.grad = None
+        second.grad.copy_(-second.grad.bfloat16())
+
+    def on_before_optimizer_step(self, _):
+        masters = [parameter.main_param for parameter in self.parameters()]
+        self.losses.append(torch.nn.utils.clip_grad_norm_(masters, 0.01).item())
+
+
+def with_hooks():
+    def curve(layout, module=Edits, **options):
+        # With so large an epsilon, the update follows the gradient's size.
+        module = module(optimizer=lambda m: torch.optim.AdamW(m.parameters(), lr=9, eps=1, weight_decay=1e-3))
+        return fit(loader(8), {"dp": 2} | layout, module, **options).losses
+
+    bf16 = {"precision": "bf16-mixed"}
+    masters = curve({}, EditsMasters, **bf16)
+    return [(curve(ON), curve({})), (curve({}, **bf16), masters), (curve(ON, **bf16), masters)]
+
+
+def test_hooks_see_and_change_whole_gradients_with_bf16_and_the_distributed_optimizer():
+    for found, expected in on_ranks(2, with_hooks)[1]:
+        assert found == pytest.approx(expected, rel=1e-5)
+
+
 def with_experts(*layouts):
     return legs(*layouts, module=Experts)
 
