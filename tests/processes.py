@@ -1,5 +1,6 @@
 """Run a function on real gloo ranks. A fork server pays for the imports once."""
 
+import functools
 import gc
 import multiprocessing
 import os
@@ -96,6 +97,28 @@ def on_ranks(world, function, *args, timeout=180):
 
 def alone(function, *args):
     return on_ranks(1, function, *args)[0]
+
+
+def _each(functions):
+    return [function() for function in functions]
+
+
+class Launch:
+    """Several tests share one launch: `@launch.case` adds a function, and `launch[function]` has each rank's result."""
+
+    def __init__(self, world):
+        self._world, self._cases = world, []
+
+    def case(self, function):
+        self._cases.append(function)
+        return function
+
+    def __getitem__(self, function):
+        return [own[self._cases.index(function)] for own in self._results]
+
+    @functools.cached_property
+    def _results(self):
+        return on_ranks(self._world, _each, self._cases)
 
 
 def python(*args, cwd=None, timeout=240):

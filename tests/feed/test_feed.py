@@ -234,7 +234,7 @@ def test_a_stateful_stream_is_not_read_again():
     assert (flat(feed), streams[1].reads) == ([3], 1)
 
 
-def test_later_stages_may_change_and_past_ones_may_not():
+def test_only_later_stages_may_change():
     a, b = ("a", 0, numbers(0, 9)), ("b", 2, numbers(10, 9))
     state = resumed(lambda: staged(a, b), 3).state_dict()
     (longer := staged(a, b, ("c", 4, [99]))).load_state_dict(state)
@@ -248,8 +248,15 @@ def test_later_stages_may_change_and_past_ones_may_not():
         with pytest.raises(ResumeError, match=message):  # noqa: PT012
             changed.load_state_dict(state)
             list(changed)
+
+
+def test_a_state_of_an_unknown_version_is_refused():
+    feed = staged(("a", 0, [1, 2]))
     with pytest.raises(ResumeError, match="version 99"):
-        longer.load_state_dict(state | {"version": 99})
+        feed.load_state_dict(feed.state_dict() | {"version": 99})
+
+
+def test_a_state_of_another_kind_of_source_is_refused():
     rotating = resumed(lambda: staged(("a", 0, RoundRobin([[1], [2]]))), 1).state_dict()
     (plain := staged(("a", 0, [1, 2]))).load_state_dict(rotating)
     with pytest.raises(ResumeError, match="saved as a RoundRobin"):

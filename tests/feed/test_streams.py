@@ -14,7 +14,7 @@ import torch
 from feeds import Cursor, flat, on_each, resumed, staged
 from litdata.streaming import Cache
 from models import Module, fit, loader, microbatch, samples
-from processes import alone, on_ranks
+from processes import Launch, alone, on_ranks
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.nodes import IterableWrapper, Loader, MultiNodeWeightedSampler
 
@@ -160,27 +160,48 @@ def small():
     return Module(num_layers=2)
 
 
+two_ranks = Launch(2)
+
+
+def own_half(count, workers=0):
+    return DataLoader(samples(count)[int(os.environ["RANK"]) :: 2], shuffle=True, num_workers=workers)
+
+
+@two_ranks.case
 def unknown_sharding():
-    rank = int(os.environ["RANK"])
     with pytest.raises(BatchError, match="DP ranks 0 and 1 hold the same"):
         fit(OwnIteration(samples(16), shuffle=True), {"dp": 2}, small())
     for workers, count in ((0, 16), (1, 16), (0, 15)):
-        sharded = DataLoader(samples(count)[rank::2], shuffle=True, num_workers=workers)
         with pytest.raises(BatchError, match=r"another (dataset|order) on each DP rank.*use_distributed_sampler=False"):
-            fit(sharded, {"dp": 2}, small())
-    assert len(fit(DataLoader(Augmented(samples(4))), {"dp": 2}, small()).seen) == 2
+            fit(own_half(count, workers), {"dp": 2}, small())
+    return fit(own_half(15), {"dp": 2}, small(), use_distributed_sampler=False).seen
 
+
+def test_data_that_shards_itself_is_read_once_that_is_declared():
+    first, second = two_ranks[unknown_sharding]
+    assert sorted(first + second) == [[number] for number in range(15)]
+
+
+@two_ranks.case
+def augmented():
+    return fit(DataLoader(Augmented(samples(4))), {"dp": 2}, small()).seen
+
+
+def test_a_dataset_that_augments_is_not_taken_for_another_on_each_rank():
+    assert two_ranks[augmented] == [[[0], [2]], [[1], [3]]]
+
+
+@two_ranks.case
+def blended():
     def blend_of_batches():
         sources = {name: IterableWrapper(list(loader(9, start))) for name, start in (("web", 0), ("code", 50))}
         return Loader(MultiNodeWeightedSampler(sources, {"web": 0.5, "code": 0.5}, seed=0))
 
-    blended = fit(staged(("a", 0, blend_of_batches)), {"pp": 2}, small(), max_steps=8).seen
-    return fit(sharded, {"dp": 2}, small(), use_distributed_sampler=False).seen, blended
+    return fit(staged(("a", 0, blend_of_batches)), {"pp": 2}, small(), max_steps=8).seen
 
 
-def test_what_shards_itself_is_read_as_it_is_or_refused_and_stages_draw_one_blend():
-    (first, blend), (second, other_blend) = on_ranks(2, unknown_sharding)
-    assert sorted(first + second) == [[number] for number in range(15)]
+def test_pipeline_stages_draw_one_blend():
+    blend, other_blend = two_ranks[blended]
     assert blend == other_blend
     assert {number < 50 for (number,) in blend} == {True, False}
 

@@ -1,7 +1,5 @@
 """transformers models on our attention, under FSDP2, against transformers on each sample alone."""
 
-import functools
-
 import dialects
 import lightning as L
 import pytest
@@ -9,7 +7,7 @@ import torch
 import transformers
 from lightning.fabric.strategies import ModelParallelStrategy
 from pretrained import DOCUMENTS, SAMPLES, SMALL, loaded, mean_loss, random_model, reference_losses, write_data
-from processes import ROOT, on_ranks, preload
+from processes import ROOT, Launch, on_ranks, preload
 from runs import QUIET, as_main, logged
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -109,6 +107,10 @@ class Tuning(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.5, momentum=0.5)
 
 
+two_ranks = Launch(2)
+
+
+@two_ranks.case
 def under_lightning():
     def run(layout, path=None, **options):
         stages = [DataStage("a", 0, DataLoader(SAMPLES)), DataStage("b", 2, DataLoader(SAMPLES[:3]))]
@@ -122,13 +124,10 @@ def under_lightning():
     return run({"dp": 2}), run({"dp": 2}, max_steps=1) + run({"cp": 2}, "1.ckpt"), stored
 
 
-@functools.cache
-def lightning_runs():
-    return on_ranks(2, under_lightning)
-
-
 def test_a_stored_checkpoint_goes_on_with_the_losses_of_the_run_that_wrote_it():
-    assert [own[2] for own in lightning_runs()] == [pytest.approx([4.504729, 3.593537, 3.222285], abs=1e-5)] * 2
+    assert [own[2] for own in two_ranks[under_lightning]] == [
+        pytest.approx([4.504729, 3.593537, 3.222285], abs=1e-5)
+    ] * 2
 
 
 def test_uneven_stages_with_clipping_train_and_resume_at_another_layout_like_one_process():
@@ -141,7 +140,7 @@ def test_uneven_stages_with_clipping_train_and_resume_at_another_layout_like_one
         optimizer.step()
         expected.append(loss.item())
     expected.append(mean_loss(model, SAMPLES[:1]).item())
-    assert [own[:2] for own in lightning_runs()] == [(pytest.approx(expected, abs=1e-5),) * 2] * 2
+    assert [own[:2] for own in two_ranks[under_lightning]] == [(pytest.approx(expected, abs=1e-5),) * 2] * 2
 
 
 def test_the_example_trains_resumes_and_writes_a_model_in_the_sources_dtype(tmp_path):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from models import Module, fit, loader, microbatch, samples, tiny_gpt, trainer
-from processes import alone, on_ranks
+from processes import Launch, alone, on_ranks
 from torch.utils.data import DataLoader
 
 from nemo_datastep import DataStage, MegatronParallel, MegatronStrategy, StagedLoader, current_rank, default_data_step
@@ -101,33 +101,67 @@ class OwnLoader(Module):
         return loader(8)
 
 
-def lengths():
-    def run(data, layout=None, **options):
-        module = fit(data, layout, Module(num_layers=1), val=loader(1), **options)
-        return [number for step in module.seen for number in step], module.validations
+one_rank = Launch(1)
 
-    assert run(DataLoader(Unreadable(samples(6)), num_workers=1), {"skip_steps": [3]}) == ([0, 1, 2, 4, 5], [6])
-    assert run(iter(loader(4)), {"skip_steps": range(1, 3)}) == ([0, 3], [4])
+
+def seen_and_validated(data, layout=None, **options):
+    module = fit(data, layout, Module(num_layers=1), val=loader(1), **options)
+    return [number for step in module.seen for number in step], module.validations
+
+
+@one_rank.case
+def skips():
     stages = StagedLoader([DataStage("a", 0, loader(9)), DataStage("b", 2, loader(2, 50))])
-    assert run(stages, {"skip_steps": [1, 2]}) == ([0, 51], [4])
-    assert run(loader(9, sampler=Grows()), max_epochs=3) == ([0, 1, 0, 1, 2, 0, 1, 2, 3], [2, 5, 9])
+    return (
+        seen_and_validated(DataLoader(Unreadable(samples(6)), num_workers=1), {"skip_steps": [3]}),
+        seen_and_validated(iter(loader(4)), {"skip_steps": range(1, 3)}),
+        seen_and_validated(stages, {"skip_steps": [1, 2]}),
+    )
+
+
+def test_a_skipped_step_passes_over_any_kind_of_data():
+    assert one_rank[skips] == [(([0, 1, 2, 4, 5], [6]), ([0, 3], [4]), ([0, 51], [4]))]
+
+
+@one_rank.case
+def lengths():
     rows = samples(1)
     grows = type("Grows", (L.Callback,), {"on_train_epoch_start": lambda *_: rows.extend(samples(1, len(rows)))})
-    assert run(DataLoader(rows), max_epochs=2, callbacks=[grows()]) == ([0, 1, 0, 1, 2], [2, 5])
-    for count in (1, 4):
-        lying = type("Sized", (), {"__len__": lambda _: 2, "__iter__": lambda _, n=count: map(microbatch, range(n))})
-        assert run(lying()) == (list(range(count)), [count])
+    lying = [{"__len__": lambda _: 2, "__iter__": lambda _, n=n: map(microbatch, range(n))} for n in (1, 4)]
+    return [
+        seen_and_validated(loader(9, sampler=Grows()), max_epochs=3),
+        seen_and_validated(DataLoader(rows), max_epochs=2, callbacks=[grows()]),
+        *(seen_and_validated(type("Sized", (), methods)()) for methods in lying),
+    ]
+
+
+def test_an_epoch_is_as_long_as_its_data():
+    growing = [([0, 1, 0, 1, 2, 0, 1, 2, 3], [2, 5, 9]), ([0, 1, 0, 1, 2], [2, 5])]
+    assert one_rank[lengths] == [[*growing, ([0], [1]), ([0, 1, 2, 3], [4])]]
+
+
+@one_rank.case
+def fitted_twice():
     module, twice = OwnLoader(num_layers=1), trainer(max_steps=1)
     twice.fit(module)
     twice.strategy.microbatches, twice.fit_loop.epoch_loop.max_steps = 4, 2
     twice.fit(module)
-    with pytest.raises(ValueError, match="not 0 at step 2"):
-        run(loader(9), {"microbatches": lambda step: 2 - step})
     return [len(step) for step in module.seen]
 
 
-def test_an_epoch_is_as_long_as_its_data_and_a_changed_number_of_microbatches_is_used():
-    assert alone(lengths) == [1, 4]
+def test_a_changed_number_of_microbatches_is_used():
+    assert one_rank[fitted_twice] == [[1, 4]]
+
+
+@one_rank.case
+def ramp_to_nothing():
+    with pytest.raises(ValueError, match="microbatches") as caught:
+        seen_and_validated(loader(9), {"microbatches": lambda step: 2 - step})
+    return str(caught.value)
+
+
+def test_a_ramp_that_reaches_zero_is_refused_with_its_step():
+    assert "not 0 at step 2" in one_rank[ramp_to_nothing][0]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from models import Module, fit, loader, microbatch, sample, samples, trainer
-from processes import alone, on_ranks
+from processes import Launch, alone, on_ranks
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
 
 from nemo_datastep import (
@@ -220,26 +220,39 @@ def failing_at(number, only_rank=None):
         yield microbatch(2 * batch + current_rank().dp)
 
 
-def ends_and_errors():
-    module, rank = small(), int(os.environ["RANK"])
-    with pytest.raises(ValueError if rank else RuntimeError, match="disk on fire"):
-        fit(failing_at(6, only_rank=1), DP2, module)
-    assert len(module.losses) == 6
-    assert len(fit(failing_at(6), DP2, small(), max_steps=6).losses) == 6
+two_ranks = Launch(2)
+
+
+@two_ranks.case
+def failing():
+    with pytest.raises(ValueError if int(os.environ["RANK"]) else RuntimeError, match="disk on fire"):
+        fit(failing_at(6, only_rank=1), DP2, module := small())
+    return len(module.losses), len(fit(failing_at(6), DP2, small(), max_steps=6).losses)
+
+
+def test_a_loaders_error_comes_at_its_own_step_on_every_rank():
+    assert two_ranks[failing] == [(6, 6)] * 2
+
+
+@two_ranks.case
+def uneven_stage():
     messages = []
     logging.getLogger("nemo_datastep").addFilter(lambda record: messages.append(record.getMessage()))
     exact = fit(StagedLoader([DataStage("a", 0, loader(5)), DataStage("b", 3, loader(1, 50))]), DP2, small())
-    assert exact.steps == [{0: [0], 1: [2], 2: [4], 3: [50]}, {0: [1], 1: [3]}][rank]
-    assert messages[1:] == (
-        [] if rank else ["Data stage 'b' at step 3, until its data ends. Consumed: a: 5 samples, 40 tokens."]
-    )
+    announced = messages[1:]
     with pytest.raises(DataExhausted, match="'a' ran out of data at step 3"):
         fit(StagedLoader([DataStage("a", 0, loader(5)), DataStage("b", 4, loader(2))]), DP2, module := small())
-    return len(module.losses)
+    return (exact.steps, len(module.losses)), announced
 
 
-def test_errors_come_in_order_on_every_rank_and_a_stage_is_dry_only_when_all_ranks_are():
-    assert on_ranks(2, ends_and_errors) == [3, 3]
+def test_a_stage_is_dry_only_when_all_ranks_are():
+    found = [steps for steps, _ in two_ranks[uneven_stage]]
+    assert found == [({0: [0], 1: [2], 2: [4], 3: [50]}, 3), ({0: [1], 1: [3]}, 3)]
+
+
+def test_the_first_rank_announces_a_stage_with_what_all_ranks_consumed():
+    message = "Data stage 'b' at step 3, until its data ends. Consumed: a: 5 samples, 40 tokens."
+    assert [announced for _, announced in two_ranks[uneven_stage]] == [[message], []]
 
 
 def spoiled(count, at, **values):

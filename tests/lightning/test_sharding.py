@@ -4,7 +4,7 @@ import lightning as L
 import pytest
 import torch
 from models import Module, fit, loader
-from processes import alone, on_ranks
+from processes import Launch, alone, on_ranks
 from variants import BALANCE, moe_gpt, two_groups
 
 from nemo_datastep import LayoutError, MegatronStrategy
@@ -35,23 +35,58 @@ def legs(*layouts, **options):
     return [loss for layout, steps, start in stops for loss in run(layout, steps, start, **options)[0]]
 
 
-def distributed():
-    (plain, whole), (sliced, held) = run({"dp": 2}), run({"dp": 2} | ON)
-    assert held < 0.55 * whole
-    assert sliced == pytest.approx(plain, abs=1e-5)
-    assert legs({"dp": 2} | ON, {"pp": 2} | ON, {"cp": 2}) == pytest.approx(plain, abs=1e-5)
-    assert legs({"tp": 2}, {"cp": 2} | ON, {"tp": 2} | ON) == pytest.approx(plain, abs=1e-5)
+two_ranks = Launch(2)
+
+
+@two_ranks.case
+def off_and_on():
+    return run({"dp": 2}), run({"dp": 2} | ON)
+
+
+def test_the_distributed_optimizer_holds_a_slice_of_the_state():
+    assert all(held < 0.55 * whole for (_, whole), (_, held) in two_ranks[off_and_on])
+
+
+def test_the_distributed_optimizer_gives_the_plain_curve():
+    for (plain, _), (sliced, _) in two_ranks[off_and_on]:
+        assert sliced == pytest.approx(plain, abs=1e-5)
+
+
+@two_ranks.case
+def resumed():
+    return legs({"dp": 2} | ON, {"pp": 2} | ON, {"cp": 2}), legs({"tp": 2}, {"cp": 2} | ON, {"tp": 2} | ON)
+
+
+def test_a_checkpoint_loads_with_or_without_the_distributed_optimizer():
+    (plain, _), _ = two_ranks[off_and_on][0]
+    assert two_ranks[resumed] == [(pytest.approx(plain, abs=1e-5),) * 2] * 2
+
+
+@two_ranks.case
+def resumed_in_bf16():
     bf16 = {"precision": "bf16-mixed"}
-    assert legs({"dp": 2} | ON, {"dp": 2}, {"dp": 2} | ON, **bf16) == pytest.approx(run({"dp": 2}, **bf16)[0], abs=1e-3)
-    with pytest.raises(ValueError, match="AdamW, and not SGD"):
-        fit(loader(2), {"dp": 2} | ON, Module(optimizer=lambda module: torch.optim.SGD(module.parameters())))
-    with pytest.raises(ValueError, match=r"word_embeddings\.weight' in the optimizer"):
-        fit(loader(2), {"dp": 2} | ON, Module(optimizer=lambda m: torch.optim.AdamW(list(m.parameters())[1:])))
-    return True
+    return legs({"dp": 2} | ON, {"dp": 2}, {"dp": 2} | ON, **bf16), run({"dp": 2}, **bf16)[0]
 
 
-def test_the_distributed_optimizer_holds_a_slice_and_its_checkpoints_load_with_or_without_it():
-    assert all(on_ranks(2, distributed))
+def test_master_weights_load_with_or_without_the_distributed_optimizer():
+    for found, unbroken in two_ranks[resumed_in_bf16]:
+        assert found == pytest.approx(unbroken, abs=1e-3)
+
+
+@two_ranks.case
+def unserved():
+    messages = []
+    for make in (lambda m: torch.optim.SGD(m.parameters()), lambda m: torch.optim.AdamW(list(m.parameters())[1:])):
+        with pytest.raises(ValueError, match="distributed_optimizer=True") as caught:
+            fit(loader(2), {"dp": 2} | ON, Module(optimizer=make))
+        messages.append(str(caught.value))
+    return messages
+
+
+def test_an_optimizer_that_cannot_be_distributed_is_refused_by_name():
+    for other_kind, incomplete in two_ranks[unserved]:
+        assert "AdamW, and not SGD" in other_kind
+        assert "word_embeddings.weight' in the optimizer" in incomplete
 
 
 class Edits(Module):
@@ -78,6 +113,7 @@ class EditsMasters(Module):
         self.losses.append(torch.nn.utils.clip_grad_norm_(masters, 0.01).item())
 
 
+@two_ranks.case
 def with_hooks():
     def curve(layout, module=Edits, **options):
         # With so large an epsilon, the update follows the gradient's size.
@@ -90,7 +126,7 @@ def with_hooks():
 
 
 def test_hooks_see_and_change_whole_gradients_with_bf16_and_the_distributed_optimizer():
-    for found, expected in on_ranks(2, with_hooks)[1]:
+    for found, expected in two_ranks[with_hooks][1]:
         assert found == pytest.approx(expected, rel=1e-5)
 
 

@@ -10,7 +10,7 @@ import torch
 from batches import ids
 from lightning.pytorch.cli import LightningCLI
 from models import Module, loader
-from processes import alone, on_ranks, python
+from processes import Launch, alone, on_ranks, python
 from runs import QUIET
 from torch.utils.data import DataLoader
 
@@ -201,25 +201,49 @@ def test_saved_hyperparameters_load_under_the_safe_default_in_a_new_process(tmp_
     assert "loader='test_stock_lightning:rows'" in run.stdout
 
 
-def ranks_under_ddp():
-    def run(data, module_class=TakesBatches, path=None, **limits):
-        trainer, module = L.Trainer(devices=2, **limits or {"max_epochs": 1}, **QUIET), module_class()
-        trainer.fit(module, StagedLoader([DataStage("a", 0, data)]), ckpt_path=path)
-        trainer.save_checkpoint("last.ckpt")
-        return module.seen
+two_ranks = Launch(2)
 
+
+def under_ddp(data, module_class=TakesBatches, path=None, **limits):
+    trainer, module = L.Trainer(devices=2, **limits or {"max_epochs": 1}, **QUIET), module_class()
+    trainer.fit(module, StagedLoader([DataStage("a", 0, data)]), ckpt_path=path)
+    trainer.save_checkpoint("last.ckpt")
+    return module.seen
+
+
+@two_ranks.case
+def uneven_ranks():
     def stream():
         return itertools.islice(rows(), current_rank().dp, 3, 2)
 
-    three = DataLoader(rows().dataset[:3])
-    for data, module_class in itertools.product((three, stream), (Stock, TakesBatches)):
+    seen = []
+    for data, module_class in itertools.product((DataLoader(rows().dataset[:3]), stream), (Stock, TakesBatches)):
         with pytest.raises(DataExhausted, match="Step 1 in stage 'a': the data ends on some DP ranks"):
-            run(data, module_class)
-        assert run(data, module_class, max_steps=1) == [2 * current_rank().dp]
-    with pytest.raises(BatchError, match="another dataset on each DP rank"):
-        run(lambda: DataLoader(rows().dataset[current_rank().dp :: 2]))
-    return [run(rows, kind, max_steps=1) + run(rows, kind, "last.ckpt", max_steps=2) for kind in (Stock, TakesBatches)]
+            under_ddp(data, module_class)
+        seen += under_ddp(data, module_class, max_steps=1)
+    return seen
 
 
-def test_under_ddp_every_rank_resumes_and_uneven_ranks_are_refused():
-    assert on_ranks(2, ranks_under_ddp) == [[[0, 4]] * 2, [[2, 6]] * 2]
+def test_under_ddp_only_a_step_that_some_ranks_lack_is_refused():
+    assert two_ranks[uneven_ranks] == [[0] * 4, [2] * 4]
+
+
+@two_ranks.case
+def sharded_dataset():
+    with pytest.raises(BatchError) as caught:
+        under_ddp(lambda: DataLoader(rows().dataset[current_rank().dp :: 2]))
+    return str(caught.value)
+
+
+def test_under_ddp_a_dataset_that_is_sharded_already_is_refused():
+    assert all("another dataset on each DP rank" in message for message in two_ranks[sharded_dataset])
+
+
+@two_ranks.case
+def resumed_under_ddp():
+    kinds = Stock, TakesBatches
+    return [under_ddp(rows, kind, max_steps=1) + under_ddp(rows, kind, "last.ckpt", max_steps=2) for kind in kinds]
+
+
+def test_under_ddp_every_rank_resumes():
+    assert two_ranks[resumed_under_ddp] == [[[0, 4]] * 2, [[2, 6]] * 2]

@@ -136,14 +136,12 @@ def test_padding_changes_no_auxiliary_loss_with_several_rows_and_dp_ranks():
     assert_as_expected(on_layout({"dp": 2, "cp": 2}, moe_rows, 3), on_layout({"dp": 2}, moe_rows, 0)[0])
 
 
+BIASED = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid", "moe_aux_loss_coeff": 0.1}
+
+
 def expert_bias(layout):
-    settings = {
-        "moe_router_enable_expert_bias": True,
-        "moe_router_score_function": "sigmoid",
-        "moe_aux_loss_coeff": 0.1,
-    }
     with parallel_run(**layout, cuda=False):
-        model = MegatronParallel(moe_gpt(**settings))
+        model = MegatronParallel(moe_gpt(**BIASED))
         nothing = as_hugging_face(full(0, 4), 0) | {
             "attention_mask": torch.zeros(1, 4),
             "labels": torch.full((1, 4), -100),
@@ -153,19 +151,25 @@ def expert_bias(layout):
         biases = [buffer.tolist() for name, buffer in model.named_buffers() if name.endswith("expert_bias")]
         model(iter([nothing, full(0, 5)]), 2)
         assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+        return biases
 
-        chunks = moe_gpt(bf16=True, **settings)
+
+def wrapped_in_bf16():
+    with parallel_run(cuda=False):
+        chunks = moe_gpt(bf16=True, **BIASED)
         router = chunks[0].decoder.layers[0].mlp.router
         router.expert_bias.fill_(1.001)
         chunks[0].decoder.final_layernorm.bias.keep_in_fp32 = True
         MegatronParallel(chunks)
-        assert (router.expert_bias == 1.001).all()
-        assert router.local_tokens_per_expert.dtype is not router.weight.dtype is torch.bfloat16
-        assert [p.dtype for p in chunks[0].decoder.final_layernorm.parameters()] == [torch.bfloat16, torch.float32]
-        return biases
+        tensors = router.weight, *chunks[0].decoder.final_layernorm.parameters(), router.local_tokens_per_expert
+        return bool((router.expert_bias == 1.001).all()), [tensor.dtype is torch.bfloat16 for tensor in tensors]
 
 
-def test_the_expert_bias_ignores_padding_and_stays_fp32():
+def test_bf16_spares_what_megatron_core_keeps_in_fp32():
+    assert alone(wrapped_in_bf16) == (True, [True, True, False, False])
+
+
+def test_the_expert_bias_ignores_padding():
     expected = alone(expert_bias, {})
     assert any(any(layer) for layer in expected)
     assert on_layout({"cp": 2}, expert_bias) == [expected] * 2

@@ -51,12 +51,18 @@ def test_hugging_face_samples_become_one_row_of_documents(kind):
     }
 
 
-def test_labels_are_made_in_the_reading_of_the_names_and_shifted_ones_are_kept():
+def test_absent_labels_are_made_in_the_reading_of_the_names():
     megatron = only_row([{"tokens": [1, 2, 3]}, {"tokens": [4, 5], "labels": [5, 6]}])
     assert (megatron["labels"], megatron["cu_seqlens"]) == ([[2, 3, -100, 5, 6]], [[0, 3, 5]])
     assert only_row([{"input_ids": [1, 2, 3], "loss_mask": [1, 0, 1]}])["labels"] == [[-100, -100, 3]]
+
+
+def test_shifted_labels_are_kept():
     assert only_row([{"input_ids": [1, 2], "labels": [2, 3]}])["labels"] == [[2, 3]]
     assert only_row([{"input_ids": [5, 5, 3], "labels": [5, 3, 9]}])["labels"] == [[5, 3, 9]]
+
+
+def test_values_of_the_whole_sample_are_kept_as_they_are():
     assert only_row([{"input_ids": [1], "tokens": ["a"], "at": 1700000001.5}])["at"] == [1700000001.5]
     assert only_row([{"input_ids": [1, 2], "labels": 7, "v": [1]}], per_sample=["v"])["v"] == [[1]]
 
@@ -140,25 +146,38 @@ def test_datasets_take_turns_by_whole_steps_and_follow_each_other_as_stages():
         list(RoundRobin([packed(), [1]]))
 
 
-def test_a_state_from_between_steps_resumes_at_any_layout_and_one_from_inside_a_step_does_not():
-    def make():
-        return packed((7,) * 9)
+def nine():
+    return packed((7,) * 9)
 
-    assert_resumes(make)
-    between, inside = resumed(make, 3).state_dict(), resumed(make, 4).state_dict()
 
-    def rest(state, loader=None):
-        (loader := loader or make()).load_state_dict(state)
+def rest_after(rows, loader):
+    loader.load_state_dict(resumed(nine, rows).state_dict())
+    return ids_by_step(loader)
+
+
+def test_a_state_from_between_steps_resumes_at_any_layout():
+    state = resumed(nine, 3).state_dict()
+
+    def rest():
+        (loader := nine()).load_state_dict(state)
         return ids_by_step(loader)
 
-    assert [sorted(a + b) for a, b in zip(*on_each(2, lambda: rest(between)), strict=True)] == ids_by_step(make())[1:]
+    assert [sorted(a + b) for a, b in zip(*on_each(2, rest), strict=True)] == ids_by_step(nine())[1:]
+
+
+def test_a_state_from_inside_a_step_resumes_only_where_its_rows_are_the_same():
+    assert_resumes(nine)
+    state = resumed(nine, 4).state_dict()
     with pytest.raises(ResumeError, match="inside a packed step"):
-        on_each(2, lambda: rest(inside))
+        on_each(2, lambda: ((loader := nine()).load_state_dict(state), ids_by_step(loader)))
     with pytest.raises(ResumeError, match="inside a packed step"):
-        rest(inside, packed((7,) * 9, max_tokens=14))
+        rest_after(4, packed((7,) * 9, max_tokens=14))
+
+
+def test_a_state_of_other_samples_is_refused():
     for changed in (packed((7,) * 8), packed((7,) * 9, seed=2)):
         with pytest.raises(ResumeError, match="other samples than it did before"):
-            rest(between, changed)
+            rest_after(3, changed)
 
 
 GOOD = {"input_ids": [1, 2]}

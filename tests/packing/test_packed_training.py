@@ -7,7 +7,7 @@ import lightning as L
 import pytest
 import torch
 from models import Module, assert_same_shards, fit, shards, tiny_gpt, trainer
-from processes import alone, on_ranks
+from processes import Launch, alone, on_ranks
 from runs import QUIET
 from torch.utils.data import DataLoader
 
@@ -169,19 +169,48 @@ def test_a_plain_loop_takes_the_rows_of_each_step():
     assert on_ranks(2, plain_loop, 2) == [pytest.approx(alone(plain_loop, 1), abs=1e-5)] * 2
 
 
-def odd_cases():
+one_rank = Launch(1)
+
+
+@one_rank.case
+def numbers_of_microbatches():
     with pytest.raises(ValueError, match="plans each step's number itself"):
         fit(packed(), {"microbatches": 2})
-    stages = StagedLoader([DataStage("a", 0, DataLoader(SAMPLES)), DataStage("b", 1, packed)])
-    assert [len(ids) for ids in fit(stages, {"microbatches": 2}, Module(num_layers=1)).seen] == [2, 7, 7, 2]
-    split = trainer().predict(Watched(), packed(max_tokens=6, too_long="split"))
-    assert [(int(one["id"]), len(one["logits"])) for one in split] == [(s["id"], len(s["labels"])) for s in SAMPLES]
-    module = Watched()
-    module.predict_step = lambda batch: torch.ones(())
-    with pytest.raises(BatchError, match="a value for each token"):
-        trainer().predict(module, packed())
     return sorted(itertools.chain(*fit(packed(microbatches=8), {"microbatches": 8}, Module(num_layers=1)).seen))
 
 
-def test_a_conflicting_number_of_microbatches_is_refused_and_stages_and_split_samples_work():
-    assert alone(odd_cases) == list(range(16))
+def test_the_strategy_takes_only_the_loaders_own_number_of_microbatches():
+    assert one_rank[numbers_of_microbatches] == [list(range(16))]
+
+
+@one_rank.case
+def packed_stage():
+    stages = StagedLoader([DataStage("a", 0, DataLoader(SAMPLES)), DataStage("b", 1, packed)])
+    return [len(ids) for ids in fit(stages, {"microbatches": 2}, Module(num_layers=1)).seen]
+
+
+def test_a_packed_stage_may_follow_a_plain_one():
+    assert one_rank[packed_stage] == [[2, 7, 7, 2]]
+
+
+@one_rank.case
+def split_predictions():
+    split = trainer().predict(Watched(), packed(max_tokens=6, too_long="split"))
+    return [(int(one["id"]), len(one["logits"])) for one in split]
+
+
+def test_predict_joins_the_parts_of_a_split_sample():
+    assert one_rank[split_predictions] == [[(sample["id"], len(sample["labels"])) for sample in SAMPLES]]
+
+
+@one_rank.case
+def one_number_for_a_row():
+    module = Watched()
+    module.predict_step = lambda batch: torch.ones(())
+    with pytest.raises(BatchError) as caught:
+        trainer().predict(module, packed())
+    return str(caught.value)
+
+
+def test_a_prediction_that_cannot_be_divided_among_the_samples_is_refused():
+    assert "a value for each token" in one_rank[one_number_for_a_row][0]

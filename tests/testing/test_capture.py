@@ -66,7 +66,7 @@ def test_captured_batches_are_those_of_a_real_run(args, world, rank):
     assert not list(Path().glob("seen-*"))
 
 
-def test_a_module_with_workers_leaves_nothing_behind_and_says_when_batches_are_few():
+def test_a_module_with_workers_leaves_nothing_behind():
     body = """
         import os, subprocess, sys
         sleeper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)"], start_new_session=True)

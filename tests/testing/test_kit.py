@@ -123,7 +123,7 @@ def test_a_middle_stage_without_the_boundaries_is_caught():
     assert faults(step, batch, Topology(pp=3, cp=2)) == {("missing", "cu_seqlens")}
 
 
-def test_as_rank_answers_for_parallel_state_and_is_undone_after_an_error():
+def test_as_rank_answers_for_parallel_state_only_inside_its_block():
     def ask():
         with as_rank(Topology(tp=2, pp=3, cp=4, dp=5).rank(tp=1, pp=2, cp=3, dp=4)):
             raise LookupError(
