@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import zlib
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from nemo_datastep import BatchError, LayoutError, PackedLoader, ResumeError
 from nemo_datastep.transformers import read_samples
@@ -45,16 +47,13 @@ def parse_flags(description, axes):
     if args.resume and not saved:
         parser.error(f"there is no checkpoint in {args.log_dir} to resume from")
     args.checkpoint = saved[-1] if args.resume else None
-    # A checkpoint brings its own weights and learning rate, so other ones would be ignored.
-    args.fixed = f"--model {Path(args.model).resolve() if Path(args.model).is_dir() else args.model} --lr {args.lr}"
-    if args.resume and (fixed := (saved[-1].parent.parent / "flags.txt").read_text()) != args.fixed:
-        parser.error(f"{saved[-1]} was trained with {fixed}. Give the same, or another --log-dir")
     return args
 
 
 def fit(module, strategy, args, make_loader=None):
     L.seed_everything(0, verbose=False)
     samples = read_samples(args.data, args.model, args.max_tokens)
+    for_resuming = ForResuming(args, strategy, samples)
     processes = strategy.topology.world_size
     on_gpus = torch.cuda.device_count() >= processes
     trainer = L.Trainer(
@@ -66,16 +65,29 @@ def fit(module, strategy, args, make_loader=None):
         logger=CSVLogger(args.log_dir, name=""),
         log_every_n_steps=1,
         # The data may be a step or two long, and a save after each pass would take longer than the training.
-        callbacks=[ModelCheckpoint(every_n_train_steps=500), ForResuming(args.fixed), TQDMProgressBar()],
+        callbacks=[ModelCheckpoint(every_n_train_steps=500), for_resuming, TQDMProgressBar()],
         enable_model_summary=False,
     )
     packed = partial(PackedLoader, max_tokens=args.max_tokens, samples_per_step=args.samples_per_step)
     trainer.fit(module, (make_loader or packed)(samples), ckpt_path=args.checkpoint)
+    if trainer.global_step > args.steps:
+        raise ResumeError(f"{args.checkpoint} has {trainer.global_step} steps already, more than --steps.")
 
 
 class ForResuming(L.Callback):
-    def __init__(self, flags):
-        self.flags = flags
+    """A checkpoint brings its own weights, learning rate and place in the data, so it fits only its own run."""
+
+    def __init__(self, args, strategy, samples):
+        model, checksum = Path(args.model).resolve() if Path(args.model).is_dir() else args.model, 0
+        for sample in samples:
+            checksum = zlib.crc32(sample["input_ids"].tobytes() + sample["labels"].tobytes(), checksum)
+        data = f"{len(samples)} samples, checksum {checksum:08x}"
+        self.flags = f"{type(strategy).__name__}, --model {model}, --lr {args.lr} and --data of {data}"
+        if args.checkpoint and (saved := (args.checkpoint.parent.parent / "flags.txt").read_text()) != self.flags:
+            raise ResumeError(
+                f"{args.checkpoint} was trained with {saved}. This run has {self.flags}. Give the same, or another "
+                "--log-dir."
+            )
 
     def on_train_start(self, trainer, _):
         if trainer.is_global_zero:
@@ -85,9 +97,15 @@ class ForResuming(L.Callback):
     def on_train_end(self, trainer, _):
         trainer.save_checkpoint(Path(trainer.checkpoint_callback.dirpath, "last.ckpt"))
 
+    def on_exception(self, trainer, module, error):
+        if isinstance(error, SIGTERMException):
+            self.on_train_end(trainer, module)
+
 
 def run(main):
     try:
         main()
     except (BatchError, LayoutError, ResumeError, OSError) as error:
         sys.exit(f"error: {error}")
+    except SIGTERMException:  # it would exit with 0, though there is no model in --out
+        sys.exit("Stopped by SIGTERM. Go on with --resume.")

@@ -61,6 +61,7 @@ def build(found: Found, options: Options) -> Report:
         dataclasses.replace(found.checks, vocab_size=vocab_size),
         found.repeats,
         runs_our_step=model.data_step is not None or options.step is not None,
+        model_predicts_next=model.predicts_next,
     )
     findings, checked, not_checked = _judge(data, options.allow)
     if found.crash:

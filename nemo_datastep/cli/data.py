@@ -46,6 +46,7 @@ class Data:
     checks: Checks
     repeats: bool = False
     runs_our_step: bool = False
+    model_predicts_next: bool = False
 
     @functools.cached_property
     def samples(self) -> list[Sample]:

@@ -42,9 +42,12 @@ def label_shift(data: Data) -> Problem | None:
     for text in data.texts:
         if objection := text.description.targets.objection:
             return Problem("Training would refuse these labels.", objection, (text, 0, 0))
-    if not data.predicts_next:
+    if data.predicts_next:
+        return None
+    if not data.model_predicts_next or not (found := _plainly_not_next(samples, 1)):
         raise CannotCheck("the labels are not the next tokens")
-    return None
+    fix = "Make the labels from the very ids that the model gets, pad both on one side, and hide tokens with -100."
+    return Problem("The model is causal, but its labels are not the next tokens.", fix, place(*found), is_meant=True)
 
 
 def _plainly_not_next(samples: Sequence[Sample], ahead: int) -> tuple[Sample, int] | None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 from megatron.core.distributed import DistributedDataParallel
+from torch.nn.utils import clip_grad
 
 from nemo_datastep.lightning import internals
 from nemo_datastep.lightning.options import refuse
@@ -50,10 +53,24 @@ class MegatronPrecision(Precision):
         self.updater.take_gradients(show=self._has_hooks)
 
     def optimizer_step(self, optimizer: object, model: object, closure: Callable[[], object], **_: object) -> object:  # type: ignore[override]
-        loss = internals.run_closure(self, model, optimizer, closure)
+        with self._refusing_partial_norms() if self._has_hooks else nullcontext():
+            loss = internals.run_closure(self, model, optimizer, closure)
         self.updater.take_replaced_gradients()
         self.updater.step() if self._allows_update() else internals.note_update(optimizer)
         return loss
+
+    def _refusing_partial_norms(self) -> AbstractContextManager[object]:
+        scale = clip_grad._clip_grads_with_norm_
+
+        def checked(parameters: Sequence[torch.Tensor], max_norm: float, *args: Any, **kwargs: Any) -> None:
+            if math.isfinite(max_norm) and self.updater.are_partial(parameters):
+                raise refuse(
+                    "torch's clip_grad_norm_ on one rank's part of the gradient",
+                    "use Trainer(gradient_clip_val=...), or self.clip_gradients in configure_gradient_clipping",
+                )
+            scale(parameters, max_norm, *args, **kwargs)
+
+        return patch.object(clip_grad, "_clip_grads_with_norm_", checked)
 
     def clip_grad_by_norm(self, optimizer: object, clip_val: int | float) -> None:
         self.updater.take_replaced_gradients()

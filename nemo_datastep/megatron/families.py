@@ -60,7 +60,7 @@ SETTINGS = {
 _READ = (
     *("vocab_size", "max_position_embeddings", "tie_word_embeddings", "head_dim", "hidden_act", "attention_bias"),
     *("mlp_bias", "rope_theta", "rope_scaling", "rope_parameters", "layer_types", "sliding_window"),
-    *("use_sliding_window", "max_window_layers"),
+    *("use_sliding_window", "max_window_layers", "is_causal", "partial_rotary_factor"),
 )
 _WITHOUT_EFFECT = (
     *("initializer_range", "pretraining_tp", "torch_dtype", "is_llama_config", "transformers.js_config"),
@@ -108,6 +108,8 @@ class Architecture:
             ("hidden_act", config.hidden_act, ("silu", "swish")),
             ("rope_type", self.rope_type, _ROPE_TYPES),
             ("partial_rotary_factor", self.rope.get("partial_rotary_factor", 1), (1,)),
+            ("partial_rotary_factor", given.get("partial_rotary_factor"), (None, 1)),
+            ("is_causal", given.get("is_causal"), (None, True)),
             *(("layer_types", kind, ("full_attention", "sliding_attention")) for kind in kinds),
         ):
             if value not in served:

@@ -16,6 +16,7 @@ from megatron.core.transformer.module import param_is_not_shared
 from torch import Tensor, nn
 
 from nemo_datastep.megatron import state
+from nemo_datastep.megatron.chunks import running_rank
 
 
 class Part(NamedTuple):
@@ -78,7 +79,11 @@ class Updater:
     def take_gradients(self, show: bool) -> None:
         """`show` also gives each parameter its whole fp32 gradient, in the memory that the update reads."""
         self._outer.prepare_grads()
-        self._shown = [part for part in self.parts if show and part.stepped is not part.parameter]
+        for part in self.parts:
+            if not part.parameter.requires_grad and part.stepped is not None:
+                part.stepped.grad = None  # with zeros, momentum and weight decay would go on moving it
+        trained = (part for part in self.parts if show and part.parameter.requires_grad)
+        self._shown = [part for part in trained if part.stepped is not part.parameter]
         for part in self._shown:
             part.join_gradient()
             part.show_gradient()
@@ -91,6 +96,16 @@ class Updater:
             elif gradient is not None and gradient.data_ptr() != part.gradient.data_ptr():
                 part.gradient.copy_(gradient)
                 part.show_gradient()
+
+    def are_partial(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether other ranks hold what one process would have among these."""
+        size, slices = running_rank().topology, {id(part.stepped) for part in self.parts if part.span is not None}
+        is_cut = size.tp > 1 and any(getattr(tensor, "tensor_model_parallel", False) for tensor in tensors)
+        return (
+            is_cut
+            or (size.pp * state.expert_size() > 1 and len(tensors) > 1)
+            or not slices.isdisjoint(map(id, tensors))
+        )
 
     def clip(self, most: float) -> None:
         """By the norm of the whole model, in which every value counts once."""

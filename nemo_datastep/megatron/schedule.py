@@ -74,8 +74,7 @@ class Schedule:
         self._shapes = {training: PipelineShapes(chunks[0]) for training in (False, True)}
         if any(chunk in model.chunks for model in frozen for chunk in chunks):
             raise ValueError("Frozen(...) holds the trained model itself, so nothing would train. Load a second one.")
-        if ddp_config and self._size.pp > 1:
-            freeze_all_copies(chunks, self.world)
+        self._copies = freeze_all_copies(chunks, self.world) if ddp_config and self._size.pp > 1 else []
         self._without_buffers = [parameter for parameter in self._parameters if not parameter.requires_grad]
         self._frozen = [(model, Schedule(model.chunks, step_cuts, None)) for model in frozen]
         if self._tied and ddp_config and ddp_config.use_distributed_optimizer:
@@ -83,6 +82,13 @@ class Schedule:
         self.ddp = [DistributedDataParallel(s.config, ddp_config, s) for s in self.stages] if ddp_config else []
         for replica in self.ddp:
             replica.broadcast_params()
+
+    def _unserved_change(self) -> str | None:
+        if any(parameter.requires_grad for parameter in self._without_buffers):
+            return "A parameter was unfrozen after the run began, and has no gradient buffer."
+        if not all(weight.requires_grad for weight in self._copies):
+            return "An embedding that is tied across stages was frozen after the run began. Freeze it as it is built."
+        return None
 
     def seed(self, step: int) -> None:
         rank = self.world.rank
@@ -110,9 +116,9 @@ class Schedule:
             parameter.grad = None
         for replica in self.ddp if training else ():
             replica.zero_grad_buffer()
-        if training and any(parameter.requires_grad for parameter in self._without_buffers):
+        if training and (change := self._unserved_change()):
             for scope in prepared.scopes:
-                scope.refusal = LayoutError("A parameter was unfrozen after the run began, and has no gradient buffer.")
+                scope.refusal = LayoutError(change)
         for model, schedule in self._frozen:
             schedule._run_frozen(model, prepared, counts, self.fillers)
         slots, group = max(counts), self.stages[0].config.microbatch_group_size_per_vp_stage

@@ -32,7 +32,7 @@ class TiedEmbedding:
     @torch.no_grad()
     def sum_gradients(self) -> None:
         for weight in self._weights:
-            if weight.requires_grad:
+            if hasattr(weight, "main_grad"):
                 dist.all_reduce(weight.main_grad, group=self._group)
 
 
@@ -41,14 +41,19 @@ def _holds_a_copy(chunk: Chunk) -> bool:
     return bool(chunk.pre_process or getattr(chunk, "mtp_process", False) or tied_output)
 
 
-def freeze_all_copies(chunks: Sequence[Chunk], world: World) -> None:
-    """Freezing one copy of a tied embedding freezes all, as it does in one process. They would wait for each other."""
+def freeze_all_copies(chunks: Sequence[Chunk], world: World) -> list[torch.Tensor]:
+    """Freezing one copy of a tied embedding freezes all, as it does in one process. They would wait for each other.
+
+    Returns this rank's copies, if they are trained and there are others.
+    """
     tied = [chunk for chunk in chunks if hasattr(chunk, "shared_embedding_or_output_weight") and _holds_a_copy(chunk)]
     weights = [chunk.shared_embedding_or_output_weight() for chunk in tied]
     weights = [weight for weight in weights if weight is not None]
-    if world.largest(not all(weight.requires_grad for weight in weights))[0]:
-        for weight in weights:
-            weight.requires_grad_(False)
+    has_later_copy = any(not chunk.pre_process for chunk in tied)
+    is_frozen, is_tied = world.largest(not all(weight.requires_grad for weight in weights), has_later_copy)
+    for weight in weights if is_frozen else ():
+        weight.requires_grad_(False)
+    return weights if is_tied and not is_frozen else []
 
 
 def tie(chunks: Sequence[Chunk], world: World) -> TiedEmbedding | None:

@@ -90,7 +90,7 @@ def main() -> None:
     except BaseException as error:
         watch.stopped_in_a_step(f"{type(error).__name__}: {str(error)[:100]}")
         traceback.print_exc()
-        finish(f"crashed with {type(error).__name__}.")
+        finish(f"crashed with {type(error).__name__}.{watch.bad_value()}")
     watch.script_ended()
 
 

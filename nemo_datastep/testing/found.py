@@ -12,11 +12,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from torch import nn
 
 from nemo_datastep.feed.checks import Checks
+from nemo_datastep.testing.placeholders import Placeholder
 from nemo_datastep.testing.trace import Step
 from nemo_datastep.topology import Topology
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+_CAUSAL_MODELS = ("ForCausalLM", "GPT2LMHeadModel", "GPTModel")
 
 
 class Planned(NamedTuple):
@@ -32,6 +35,15 @@ class ModelFacts(NamedTuple):
     vocab_size: int | None = None
     data_step: Step | None = None
     failure: str | None = None
+    predicts_next: bool = False
+
+    @classmethod
+    def of(cls, *models: nn.Module) -> ModelFacts:
+        parts = [part for model in models for part in model.modules()]
+        names = [base.__name__ for part in parts for base in type(part).__mro__]
+        configs = [vars(part).get("config") for part in parts if isinstance(part, Placeholder)]
+        names += [name for config in configs for name in getattr(config, "architectures", None) or ()]
+        return cls(_vocab_size(parts), predicts_next=any(name.endswith(_CAUSAL_MODELS) for name in names))
 
 
 @dataclass
@@ -62,9 +74,8 @@ def take(batches: Iterator[object], count: int, finish: Finish) -> list[object]:
         finish(f"has a loader that failed with {type(error).__name__}.")
 
 
-def vocab_size_of(*models: nn.Module) -> int | None:
+def _vocab_size(parts: list[nn.Module]) -> int | None:
     """The largest that a model declares or, without one, the largest embedding: no id can lie beyond that."""
-    parts = [part for model in models for part in model.modules()]
     declared = [getattr(holder, "vocab_size", None) for part in parts for holder in (part, vars(part).get("config"))]
     tables = [part.num_embeddings for part in parts if isinstance(part, (nn.Embedding, nn.EmbeddingBag))]
     return max([size for size in declared if isinstance(size, int)] or tables, default=None)

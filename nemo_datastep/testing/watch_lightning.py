@@ -17,7 +17,7 @@ from wrapt import register_post_import_hook, wrap_function_wrapper
 
 from nemo_datastep.lightning import internals
 from nemo_datastep.testing.captured import Request
-from nemo_datastep.testing.found import Finish, Found, ModelFacts, take, vocab_size_of
+from nemo_datastep.testing.found import Finish, Found, ModelFacts, take
 from nemo_datastep.testing.placeholders import AllOnMeta, Placeholder, on_meta_device
 from nemo_datastep.testing.watch_loaders import wrap_on_import
 
@@ -83,7 +83,7 @@ class _Watch:
             if key not in keys:
                 self._finish(f"has no training loader {key!r}; it has {keys or 'just one'}.")
             batches = [batch[key] for batch in batches]  # type: ignore[index]
-        facts = ModelFacts(vocab_size_of(module))
+        facts = ModelFacts.of(module)
         self._finish(Found(batches, "Lightning's training loader", look_at_model=lambda: facts, in_lightning=True))
 
     def _take_over(self, strategy: Any, trainer: Trainer) -> None:
@@ -118,7 +118,7 @@ def _configure_without_weights(module: LightningModule) -> ModelFacts:
             module.configure_model()
     except Exception as error:
         failure = f"{type(error).__name__}: {str(error)[:100]}"
-    return ModelFacts(vocab_size_of(module), data_step_of(module), failure)
+    return ModelFacts.of(module)._replace(data_step=data_step_of(module), failure=failure)
 
 
 def _load_no_weights(

@@ -21,10 +21,11 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
+from nemo_datastep.feed.checks import BadValue, Checks
 from nemo_datastep.feed.loaders import length_of
 from nemo_datastep.step import tree
 from nemo_datastep.testing.captured import Request
-from nemo_datastep.testing.found import Finish, Found, ModelFacts, take, vocab_size_of
+from nemo_datastep.testing.found import Finish, Found, ModelFacts, take
 
 _LOADERS = {
     "torch.utils.data": ["DataLoader"],
@@ -120,6 +121,16 @@ class LoaderWatch:
         if self._active and self._running and self._request.loader is None:
             self._deliver(list(self._running), crash)
 
+    def bad_value(self) -> str:
+        """Of the pass that was read last, for a script that crashes before it trains, as in a first validation."""
+        checks = Checks(vocab_size=ModelFacts.of(*self._models).vocab_size)
+        for number, batch in enumerate(self._read[-1].batches if self._read else ()):
+            try:
+                checks.check_values(batch)
+            except BadValue as error:
+                return f" It was reading a {self._read[-1].name}, in whose batch {number}: {error}"
+        return ""
+
     def script_ended(self) -> NoReturn:
         if self._stopped:
             self._finish("made a Lightning Trainer, but ended without training with it.")
@@ -190,7 +201,7 @@ class LoaderWatch:
         inner = watched.inner if (watched := record.iterator()) is not None else self._running.get(record)
         missing = self._request.batches - len(record.batches)
         more = [] if inner is None or record.ended else take(inner, missing, self._finish)
-        facts = ModelFacts(vocab_size_of(*self._models))
+        facts = ModelFacts.of(*self._models)
         self._finish(Found(record.batches + more, record.name, look_at_model=lambda: facts, crash=crash))
 
     def _choices(self) -> str:

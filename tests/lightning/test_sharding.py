@@ -5,6 +5,7 @@ import pytest
 import torch
 from models import Module, fit, loader
 from processes import Launch, alone, on_ranks
+from torch.nn.utils import clip_grad_norm_
 from variants import BALANCE, moe_gpt, two_groups
 
 from nemo_datastep import LayoutError, MegatronStrategy
@@ -167,6 +168,64 @@ def frozen(layout):
 
 def test_a_frozen_embedding_freezes_its_tied_copy_and_stays_frozen():
     assert on_ranks(2, frozen, {"pp": 2}) == [pytest.approx(alone(frozen, {}), abs=1e-5)] * 2
+
+
+class FreezesLater(Module):
+    name = "linear_fc1"
+
+    def on_train_batch_start(self, *_):
+        if self.global_step == 2:
+            chosen = [parameter for name, parameter in self.named_parameters() if self.name in name]
+            self.frozen = [(parameter.requires_grad_(False), parameter.detach().clone()) for parameter in chosen]
+
+
+@two_ranks.case
+def frozen_later():
+    kept = []
+    for layout, options in (({"pp": 2}, {}), ({"dp": 2} | ON, {}), ({"dp": 2}, {"precision": "bf16-mixed"})):
+        module = FreezesLater(optimizer=lambda m: torch.optim.AdamW(m.parameters(), lr=0.1), **TIED)
+        fit(loader(8), layout, module, gradient_clip_val=1.0, **options)
+        kept.append({torch.equal(*pair) for pair in module.frozen})
+    return kept
+
+
+def test_a_parameter_that_is_frozen_during_the_run_stops_moving():
+    assert two_ranks[frozen_later] == [[{True}] * 3] * 2
+
+
+@two_ranks.case
+def embedding_frozen_later():
+    module = type("Embedding", (FreezesLater,), {"name": "word_embeddings"})
+    untied = fit(loader(4), {"pp": 2}, module())
+    with pytest.raises(LayoutError, match="tied across stages was frozen"):
+        fit(loader(4), {"pp": 2}, tied := module(**TIED))
+    return len(untied.losses), len(tied.losses)
+
+
+def test_freezing_an_embedding_during_the_run_is_refused_only_if_it_has_copies():
+    assert two_ranks[embedding_frozen_later] == [(4, 2)] * 2
+
+
+@two_ranks.case
+def own_clipping():
+    def outcome(layout, clip):
+        module = type("Clips", (Module,), {"on_before_optimizer_step": clip})(num_layers=2)
+        try:
+            return len(fit(loader(2), layout, module).losses)
+        except ValueError as error:
+            return "gradient_clip_val" in str(error) and "refused"
+
+    return [
+        outcome({"pp": 2}, lambda module, _: clip_grad_norm_(module.parameters(), 1)),
+        outcome({"tp": 2}, lambda module, _: clip_grad_norm_(module.parameters(), 1)),
+        outcome({"dp": 2} | ON, lambda _, optimizer: clip_grad_norm_(optimizer.param_groups[0]["params"], 1)),
+        outcome({"pp": 2}, lambda module, _: [clip_grad_norm_(parameter, 1) for parameter in module.parameters()]),
+        outcome({"tp": 2}, lambda module, _: clip_grad_norm_(module.parameters(), float("inf"))),
+    ]
+
+
+def test_clipping_by_the_norm_of_one_ranks_part_is_refused():
+    assert two_ranks[own_clipping] == [["refused"] * 3 + [2, 2]] * 2
 
 
 def test_an_expert_size_that_does_not_fit_is_refused():

@@ -89,7 +89,7 @@ def test_the_example_resumes_at_another_layout(folders, tmp_path):
     flags += ["--log-dir", tmp_path / "logs", "--samples-per-step", 5, "--max-tokens", 24, "--lr", 1e-3]
     for more in (["--tp", 2, "--dp", 2, "--steps", 2], ["--pp", 2, "--cp", 2, "--steps", 4, "--resume"]):
         assert not any(on_ranks(4, as_main, ROOT / "examples/finetune.py", *flags, *more))
-    assert alone(as_main, ROOT / "examples/finetune.py", *flags, "--lr", 1e-6, "--resume") == 2
+    assert "--lr 0.001" in alone(as_main, ROOT / "examples/finetune.py", *flags, "--lr", 1e-6, "--resume")
     found = [*logged(tmp_path / "logs").values(), mean_loss(loaded(tmp_path / "out")).item()]
     assert found == pytest.approx(reference_losses(loaded(folders / "qwen3"), 5, 1e-3), abs=1e-4)
 
@@ -117,6 +117,8 @@ def refusals(source):
             (({"architectures": ["LlamaForSequenceClassification"]},), "LlamaForSequenceClassification"),
             (({"auto_map": {"AutoConfig": "code.Config"}},), "the setting auto_map"),
             (({"quantization_config": {"bits": 4}},), "quantization_config"),
+            (({"is_causal": False},), "is_causal=False"),
+            (({"partial_rotary_factor": 0.5},), "partial_rotary_factor=0.5"),
             (({"hidden_act": "gelu"},), "hidden_act='gelu'"),
             (({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},), "rope_type='dynamic'"),
             (({"intermediate_size": 64},), "another shape .*down_proj"),
