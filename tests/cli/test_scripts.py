@@ -71,7 +71,8 @@ config = transformers.LlamaConfig(
     vocab_size=int(sys.argv[1]), hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
 )
 model = transformers.LlamaForCausalLM(config)
-loader = DataLoader([{"input_ids": ids[:12], "labels": ids[12:]} for ids in torch.arange(96).view(4, 24)])
+rows = torch.arange(96).view(4, 24)
+loader = DataLoader([{"input_ids": ids[:12], "labels": LABELS} for ids in rows])
 with torch.no_grad():
     for batch in loader:
         model(batch["input_ids"])
@@ -80,14 +81,15 @@ for batch in loader:
 """
 
 
-def test_labels_of_a_causal_model_that_are_other_tokens_are_noted(tmp_path):
-    (tmp_path / "train.py").write_text(LOOP)
+@pytest.mark.parametrize("labels", ["ids[12:]", "ids[:12] * (torch.arange(12) > 5)"], ids=["answers", "0 for -100"])
+def test_labels_of_a_causal_model_that_are_other_tokens_are_noted(tmp_path, labels):
+    (tmp_path / "train.py").write_text(LOOP.replace("LABELS", labels))
     code, report = inspected(tmp_path / "train.py", "--", 96)
     assert (code, [(one["kind"], one["batch"]) for one in report["findings"]]) == (0, [("label shift", 0)])
 
 
 def test_a_crash_in_a_first_validation_names_the_id_that_is_outside_the_vocabulary(tmp_path):
-    (tmp_path / "train.py").write_text(LOOP)
+    (tmp_path / "train.py").write_text(LOOP.replace("LABELS", "ids[:12]"))
     result = CliRunner().invoke(app, ["inspect", str(tmp_path / "train.py"), "--", "48"])
     assert result.exit_code == 2
     assert "48" in result.output.partition("batch 2: ")[2]
