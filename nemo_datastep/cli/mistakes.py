@@ -45,10 +45,10 @@ def label_shift(data: Data) -> Problem | None:
     if data.predicts_next:
         return None
     misfits = (place(one, at) for one in samples for at, fits in zip(*one.compare(1), strict=True) if not fits)
-    if not data.model_predicts_next or not (found := next(misfits, None)):
+    if not data.model_predicts_next or not (misfit := next(misfits, None)):
         raise CannotCheck("the labels are not the next tokens")
     fix = "Make the labels from the very ids that the model gets, pad both on one side, and hide tokens with -100."
-    return Problem("The model is causal, but its labels are not the next tokens.", fix, found, is_meant=True)
+    return Problem("The model is causal, but its labels are not the next tokens.", fix, misfit, is_meant=True)
 
 
 def _plainly_not_next(samples: Sequence[Sample], ahead: int) -> tuple[Sample, int] | None:
