@@ -68,6 +68,19 @@ class CountsItsReads(Dataset):
         return index
 
 
+class Grows:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 2 + self.epoch
+
+    def __iter__(self):
+        return iter(range(len(self)))
+
+
 class InPlace:
     """Each epoch's order builds on the last one's, and there is no state to save."""
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from nemo_datastep.errors import BatchError
 from nemo_datastep.step.documents import cumulative
 from nemo_datastep.step.host import to_device
-from nemo_datastep.step.layout import Layout
+from nemo_datastep.step.layout import Layout, owned_chunks
 
 # How many keys a query sees before and after its own. -1 is all of them, so (-1, 0) is causal attention.
 Window = tuple[int, int]
@@ -97,10 +97,8 @@ def _spans(
     slots: int, start: int, stop: int, window: Window, cp_size: int, cp_rank: int
 ) -> Iterator[tuple[int, int, int, int]]:
     """The first and the end of each segment's queries and keys in one document. Padding sees only padding."""
-    (before, after), chunk = window, slots // (2 * cp_size)
-    owned = (
-        [(0, slots)] if cp_size == 1 else [(n * chunk, (n + 1) * chunk) for n in (cp_rank, 2 * cp_size - 1 - cp_rank)]
-    )
+    (before, after), (count, mine) = window, owned_chunks("zigzag", cp_size, cp_rank)
+    owned = [(n * slots // count, (n + 1) * slots // count) for n in range(count)[mine]]
     stop = slots if after == 0 else stop  # no token sees the padding that follows it anyway
     step = slots if before < 0 else max(before, _WINDOWED_QUERIES)
     for (low, high), (first, end) in itertools.product(owned, ((0, start), (start, stop), (stop, slots))):

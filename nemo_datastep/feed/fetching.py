@@ -31,8 +31,13 @@ def fetcher(loader: DataLoader[object]) -> Loader:
     """A loader with the same settings, whose sampler is a `Requests`."""
     stateful = is_stateful(loader.dataset)
     batches = (_StatefulBatches if stateful else _Batches)(loader, loader.collate_fn)
-    settings = {"batch_size": None, "collate_fn": as_is, "persistent_workers": loader.persistent_workers}
-    return loader_like(loader, batches, stateful, None, sampler=Requests(), **settings)
+    return on_request(loader, batches, stateful)
+
+
+def on_request(like: Loader, batches: Loader, stateful: bool = False) -> Loader:
+    """With the settings of `like`, it yields `batches[request]` for each of its sampler's `pending`."""
+    settings = {"batch_size": None, "collate_fn": as_is, "persistent_workers": like.persistent_workers}
+    return loader_like(like, batches, stateful, None, sampler=Requests(), **settings)
 
 
 def sample_checksum(loader: DataLoader[object], indices: Any, reads: int) -> int | None:

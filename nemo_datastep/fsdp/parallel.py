@@ -10,7 +10,7 @@ from nemo_datastep.running.loop import ForwardStep, StepModule
 from nemo_datastep.running.loss import token_loss
 from nemo_datastep.running.microbatches import DataStepFn
 from nemo_datastep.running.runner import Loss
-from nemo_datastep.step.data_step import default_data_step
+from nemo_datastep.step.data_step import cuts, default_data_step
 from nemo_datastep.transformers.causal_lm import causal_lm_step
 
 
@@ -26,6 +26,5 @@ class FSDP2Parallel(StepModule):
         loss: Loss = token_loss,
         checks: Checks | None = None,
     ) -> None:
-        backend = Accumulation(model, step_cuts=getattr(data_step, "split", "zigzag") is not None)
-        super().__init__(backend, data_step, forward_step, loss, checks)
+        super().__init__(Accumulation(model, cuts(data_step)), data_step, forward_step, loss, checks)
         self.model = model

@@ -23,6 +23,7 @@ from nemo_datastep.fsdp.backend import Accumulation
 from nemo_datastep.lightning import internals, options, resuming
 from nemo_datastep.lightning.stepping import StepStrategy
 from nemo_datastep.running.processes import TIMEOUT
+from nemo_datastep.step.data_step import cuts
 from nemo_datastep.topology import Topology
 
 
@@ -60,7 +61,7 @@ class FSDP2Strategy(StepStrategy, ModelParallelStrategy):
 
     def setup(self, trainer: pl.Trainer) -> None:
         super().setup(trainer)
-        self.run_steps_on(Accumulation(self._module, step_cuts=options.cuts(self._module)))
+        self.run_steps_on(Accumulation(self._module, cuts(options.data_step_of(self._module))))
 
     def forward_context(self) -> AbstractContextManager[object]:
         return self.precision_plugin.forward_context()

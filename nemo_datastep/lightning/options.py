@@ -99,10 +99,6 @@ def data_step_of(module: pl.LightningModule) -> DataStepFn:
     return step
 
 
-def cuts(module: pl.LightningModule) -> bool:
-    return getattr(data_step_of(module), "split", "zigzag") is not None
-
-
 def hooks_see_gradients(module: pl.LightningModule) -> bool:
     """Whether the user's code runs between the backward pass and the update."""
     owners = [module, *module.trainer.callbacks]  # type: ignore[attr-defined]

@@ -29,6 +29,7 @@ from nemo_datastep.megatron.chunks import Chunk, ModelChunks, as_list, running_r
 from nemo_datastep.megatron.frozen import Frozen
 from nemo_datastep.megatron.schedule import Schedule
 from nemo_datastep.running.processes import TIMEOUT
+from nemo_datastep.step.data_step import cuts
 from nemo_datastep.topology import Topology
 
 log = logging.getLogger("nemo_datastep")
@@ -138,7 +139,8 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
             grad_reduce_in_fp32=True, use_distributed_optimizer=self.distributed_optimizer
         )
         frozen = [value for value in vars(module).values() if isinstance(value, Frozen)]
-        schedule = Schedule(self._chunks, options.cuts(module), ddp_config if fitting else None, frozen)
+        step_cuts = cuts(options.data_step_of(module))
+        schedule = Schedule(self._chunks, step_cuts, ddp_config if fitting else None, frozen)
         self.run_steps_on(schedule)
         if fitting:
             self._trained_model = module, model

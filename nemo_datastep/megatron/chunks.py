@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from torch import nn
@@ -119,6 +120,11 @@ def running_chunk(model: nn.Module) -> Chunk:
 
 def as_list(model: nn.Module | Sequence[nn.Module]) -> list[Chunk]:
     return list(model) if isinstance(model, (nn.ModuleList, list, tuple)) else [model]
+
+
+def buffers_of(ddp: Sequence[DistributedDataParallel]) -> list[Any]:
+    """Where the chunks' gradients lie, the experts' too."""
+    return [buffer for replica in ddp for buffer in (*replica.buffers, *replica.expert_parallel_buffers)]
 
 
 def sharded_state(chunk: Chunk) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from megatron.core.transformer.module import param_is_not_shared
 from torch import Tensor, nn
 
 from nemo_datastep.megatron import state
-from nemo_datastep.megatron.chunks import running_rank
+from nemo_datastep.megatron.chunks import buffers_of, running_rank
 
 
 class Part(NamedTuple):
@@ -97,14 +98,18 @@ class Updater:
                 part.gradient.copy_(gradient)
                 part.show_gradient()
 
+    @functools.cached_property
+    def _slice_ids(self) -> set[int]:
+        return {id(part.stepped) for part in self.parts if part.span is not None}
+
     def are_partial(self, tensors: Sequence[Tensor]) -> bool:
         """Whether other ranks hold what one process would have among these."""
-        size, slices = running_rank().topology, {id(part.stepped) for part in self.parts if part.span is not None}
+        size = running_rank().topology
         is_cut = size.tp > 1 and any(getattr(tensor, "tensor_model_parallel", False) for tensor in tensors)
         return (
             is_cut
             or (size.pp * state.expert_size() > 1 and len(tensors) > 1)
-            or not slices.isdisjoint(map(id, tensors))
+            or not self._slice_ids.isdisjoint(map(id, tensors))
         )
 
     def clip(self, most: float) -> None:
@@ -143,9 +148,7 @@ class Updater:
             *zip(outer.model_float16_groups, outer.shard_fp32_from_float16_groups, strict=True),
         ):
             stepped |= dict(zip(wholes, slices, strict=True))
-        among = {
-            p: buffer.data_parallel_group for replica in ddp for buffer in _buffers(replica) for p in buffer.params
-        }
+        among = {p: buffer.data_parallel_group for buffer in buffers_of(ddp) for p in buffer.params}
         spans = {p: outer._get_model_param_range_map(p)["param"] for p in stepped}
         return [
             Part(
@@ -157,10 +160,6 @@ class Updater:
             )
             for p in trained
         ]
-
-
-def _buffers(replica: DistributedDataParallel) -> list[Any]:
-    return [*replica.buffers, *replica.expert_parallel_buffers]
 
 
 @torch.no_grad()  # or the slices would be no leaves
@@ -185,7 +184,7 @@ def _distributed(
         None,
         None,
         model_chunks=list(ddp),
-        per_model_buffers=dict(enumerate([buffer] for replica in ddp for buffer in _buffers(replica))),
+        per_model_buffers=dict(enumerate([buffer] for buffer in buffers_of(ddp))),
         data_parallel_group=state.dp_cp_group(),
         data_parallel_group_gloo=None,
         data_parallel_group_idx=0,

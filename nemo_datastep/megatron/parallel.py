@@ -16,7 +16,7 @@ from nemo_datastep.running.loop import ForwardStep, StepModule
 from nemo_datastep.running.loss import token_loss
 from nemo_datastep.running.microbatches import DataStepFn
 from nemo_datastep.running.runner import Loss
-from nemo_datastep.step.data_step import default_data_step
+from nemo_datastep.step.data_step import cuts, default_data_step
 
 
 class MegatronParallel(StepModule):
@@ -46,8 +46,7 @@ class MegatronParallel(StepModule):
         frozen: Sequence[Frozen] = (),
     ) -> None:
         ddp_config = ddp_config or DistributedDataParallelConfig(grad_reduce_in_fp32=True)
-        step_cuts = getattr(data_step, "split", "zigzag") is not None
-        schedule = Schedule(as_list(chunks), step_cuts, ddp_config if trainable else None, frozen)
+        schedule = Schedule(as_list(chunks), cuts(data_step), ddp_config if trainable else None, frozen)
         super().__init__(schedule, data_step, forward_step, loss, checks)
         self.chunks, self.ddp = nn.ModuleList(as_list(chunks)), schedule.ddp
 

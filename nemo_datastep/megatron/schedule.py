@@ -20,7 +20,7 @@ from nemo_datastep.feed.randomness import mix, run_seed
 from nemo_datastep.feed.world import World
 from nemo_datastep.megatron import compat, state
 from nemo_datastep.megatron.adapt import adapt, check_chunks
-from nemo_datastep.megatron.chunks import Chunk
+from nemo_datastep.megatron.chunks import Chunk, buffers_of
 from nemo_datastep.megatron.filler import StageFiller
 from nemo_datastep.megatron.frozen import Frozen
 from nemo_datastep.megatron.shapes import PipelineShapes
@@ -98,7 +98,7 @@ class Schedule:
         return self._shapes[torch.is_grad_enabled()].proposal(prepared)
 
     def gradients(self) -> Iterator[Tensor]:
-        return (one.grad_data for replica in self.ddp for one in (*replica.buffers, *replica.expert_parallel_buffers))
+        return (buffer.grad_data for buffer in buffers_of(self.ddp))
 
     def gradients_for_the_update(self) -> Iterator[Tensor | None]:
         return (_gradient_for_the_update(parameter) for parameter in self._parameters)

@@ -71,8 +71,9 @@ def _groups(updater: Updater) -> list[Common]:
         {name: _on_host(v) for name, v in live.items() if name not in unsaved} for live in optimizer.param_groups
     ]
     groups: list[Common] = [{"scalars": {}, "tensors": [], "settings": own} for own in settings]
-    for part in (part for part in updater.parts if part.stepped is not None):
-        assert part.stepped is not None
+    for part in updater.parts:
+        if part.stepped is None:
+            continue
         group, names = groups[part.group], [_MASTER] * part.has_master
         for name, value in optimizer.state.get(part.stepped, {}).items():
             if not isinstance(value, Tensor) or value.ndim == 0:

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 
 from nemo_datastep.errors import BatchError, LayoutError
 from nemo_datastep.feed import migration, source
-from nemo_datastep.feed.fetching import Requests, as_is
-from nemo_datastep.feed.loaders import Loader, loader_like, set_epoch
+from nemo_datastep.feed.fetching import on_request
+from nemo_datastep.feed.loaders import Loader, set_epoch
 from nemo_datastep.feed.randomness import OwnRandomness, mix
 from nemo_datastep.feed.source import Length, Marks, PackedStep, Piece, Shard, State, Turn
 from nemo_datastep.packing import samples
@@ -111,8 +111,7 @@ class Packed:
             source.main_thread_only()
         if self._loader is None:
             like = DataLoader(_Rows(settings), **settings.workers)
-            changes = {"batch_size": None, "collate_fn": as_is, "persistent_workers": like.persistent_workers}
-            self._loader = loader_like(like, like.dataset, False, None, sampler=Requests(), **changes)
+            self._loader = on_request(like, like.dataset)
         plans, ahead = itertools.tee(_plans(self._order, settings, self._shard, self._at.epoch, self._at.passed, turn))
         self._loader.sampler.pending = (request for planned in ahead for request in planned.requests)
         return plans, iter(self._loader)

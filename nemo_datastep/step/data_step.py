@@ -199,6 +199,11 @@ def is_pure(data_step: object) -> bool:
     return "_is_built_in" in vars(type(data_step))
 
 
+def cuts(data_step: object) -> bool:
+    """Whether the model gets a CP rank's tokens only. A step of the user's is taken to cut."""
+    return getattr(data_step, "split", "zigzag") is not None
+
+
 def _as_field(key: str, value: Field | Mapping[str, Any]) -> Field:
     if isinstance(value, Mapping):  # from a config file, where YAML reads the key `on` as True
         return Field(**{"on" if name is True else name: setting for name, setting in value.items()})

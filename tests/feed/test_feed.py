@@ -10,7 +10,7 @@ import weakref
 
 import pytest
 import torch
-from feeds import CountsItsReads, Cursor, InPlace, Noisy, flat, numbers, resumed, staged
+from feeds import CountsItsReads, Cursor, Grows, InPlace, Noisy, flat, numbers, resumed, staged
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, get_worker_info
@@ -325,15 +325,7 @@ def test_a_position_in_other_data_is_refused(changed):
 
 
 def test_a_sampler_whose_length_depends_on_the_epoch_resumes():
-    class Buckets:
-        epoch = 0
-
-        def set_epoch(self, epoch):
-            self.epoch = epoch
-
-        def __len__(self):
-            return 2 + self.epoch
-
+    class Buckets(Grows):
         def __iter__(self):
             return ([number] for number in range(len(self)))
 

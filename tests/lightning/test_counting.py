@@ -8,6 +8,7 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+from feeds import Grows
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from models import Module, fit, loader, microbatch, samples, tiny_gpt, trainer
 from processes import Launch, alone, on_ranks
@@ -81,19 +82,6 @@ class Unreadable(list):
         if index == 3:
             raise OSError("a bad sector")
         return super().__getitem__(index)
-
-
-class Grows:
-    epoch = 0
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-    def __len__(self):
-        return 2 + self.epoch
-
-    def __iter__(self):
-        return iter(range(len(self)))
 
 
 class OwnLoader(Module):
