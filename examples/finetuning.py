@@ -53,7 +53,7 @@ def parse_flags(description, axes):
 def fit(module, strategy, args, make_loader=None):
     L.seed_everything(0, verbose=False)
     samples = read_samples(args.data, args.model, args.max_tokens)
-    for_resuming = ForResuming(args, strategy, samples)
+    for_resuming = ForResuming(args, f"{type(module).__name__} under {type(strategy).__name__}", samples)
     processes = strategy.topology.world_size
     on_gpus = torch.cuda.device_count() >= processes
     trainer = L.Trainer(
@@ -77,12 +77,12 @@ def fit(module, strategy, args, make_loader=None):
 class ForResuming(L.Callback):
     """A checkpoint brings its own weights, learning rate and place in the data, so it fits only its own run."""
 
-    def __init__(self, args, strategy, samples):
+    def __init__(self, args, trained, samples):
         model, checksum = Path(args.model).resolve() if Path(args.model).is_dir() else args.model, 0
         for sample in samples:
             checksum = zlib.crc32(sample["input_ids"].tobytes() + sample["labels"].tobytes(), checksum)
         data = f"{len(samples)} samples, checksum {checksum:08x}"
-        self.flags = f"{type(strategy).__name__}, --model {model}, --lr {args.lr} and --data of {data}"
+        self.flags = f"{trained}, --model {model}, --lr {args.lr} and --data of {data}"
         if args.checkpoint and (saved := (args.checkpoint.parent.parent / "flags.txt").read_text()) != self.flags:
             raise ResumeError(
                 f"{args.checkpoint} was trained with {saved}. This run has {self.flags}. Give the same, or another "

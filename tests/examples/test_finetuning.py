@@ -33,6 +33,7 @@ def runs(root):
         found[script] |= {
             "other data": run(script, "--resume", "--data", root / "other.jsonl"),
             "other script": run(other, "--resume", "--log-dir", root / script),
+            "other loss": run("dpo.py", "--resume", "--log-dir", root / script),
             "fewer steps": run(script, "--resume", "--steps", 1),
             "resumed": (run(script, "--resume"), Path(script).exists()),
         }
@@ -64,7 +65,12 @@ def test_a_terminated_run_goes_on_after_its_last_step(root, outcomes):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [("other data", "--data of 5 samples"), ("other script", "was trained with"), ("fewer steps", "2 steps already")],
+    [
+        ("other data", "--data of 5 samples"),
+        ("other script", "was trained with"),
+        ("other loss", "was trained with"),
+        ("fewer steps", "2 steps already"),
+    ],
 )
 def test_a_checkpoint_of_another_run_is_refused(outcomes, change, message):
     assert all(message in own[change] for own in outcomes)
