@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
-import inspect
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.attention.bias import causal_lower_right
 
+from nemo_datastep.attention import flash
 from nemo_datastep.attention.segments import CAUSAL, FULL, Run, Segments, Window
 from nemo_datastep.step.sequence import all_gather
 
@@ -28,16 +26,15 @@ def attend(
     dropout: float = 0.0,
 ) -> Tensor:
     """This rank's [tokens, heads, dim] in and out. `key` and `value` may have fewer heads. `group` is CP's."""
+    query, key, value = map(_as_autocast_would, (query, key, value))
     if (group is not None and group.size() > 1) or segments.key_index is not None:
         both = torch.cat([key, value], -1)
         both = both if group is None or group.size() == 1 else all_gather(both, 0, group)
         both = both if segments.key_index is None else both.index_select(0, segments.key_index)
         key, value = both.split([key.shape[-1], value.shape[-1]], -1)
-    if not dropout and segments.suits_flash_attention and (kernel := flash_attention_for(query, value)):
-        longest = max(run.queries for run in segments.runs), max(run.keys for run in segments.runs)
-        options = {"scale": scale, "window_size": segments.window, "enable_gqa": query.shape[1] != key.shape[1]}
-        return kernel(query, key, value, segments.cu_queries, segments.cu_keys, *longest, **options)
-    # Not slices: the gradient of each would be as large as the whole.
+    if flash.can_run(query, value, segments, dropout):
+        return flash.flash_attention(query, key, value, segments, scale)
+    # Use split(): autograd gives each slice a gradient as large as the whole tensor.
     queries = query.split([run.count * run.queries for run in segments.runs])
     keys, values = (part.split([run.count * run.keys for run in segments.runs]) for part in (key, value))
     parts = zip(segments.runs, queries, keys, values, strict=True)
@@ -45,20 +42,12 @@ def attend(
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
-def flash_attention_for(query: Tensor, value: Tensor) -> Callable[..., Tensor] | None:
-    size = query.shape[-1]
-    fits = query.dtype in (torch.float16, torch.bfloat16) and size == value.shape[-1] and size <= 256 and not size % 8
-    return _flash_attention(query.device) if query.is_cuda and fits else None
-
-
-@functools.cache
-def _flash_attention(device: torch.device) -> Callable[..., Tensor] | None:
-    try:
-        kernel = importlib.import_module("torch.nn.attention.varlen").varlen_attn
-    except ModuleNotFoundError:
-        return None
-    is_complete = {"scale", "window_size", "enable_gqa"} <= inspect.signature(kernel).parameters.keys()
-    return kernel if is_complete and torch.cuda.get_device_capability(device) >= (8, 0) else None
+def _as_autocast_would(tensor: Tensor) -> Tensor:
+    """RoPE gives float32 queries and keys under autocast, which casts the inputs of SDPA but not the flash kernel's."""
+    device_type = tensor.device.type
+    if torch.is_autocast_enabled(device_type) and tensor.dtype is torch.float32:
+        return tensor.to(torch.get_autocast_dtype(device_type))
+    return tensor
 
 
 def _attend_run(

@@ -15,7 +15,7 @@ from models import assert_same_shards, microbatch, shards, tiny_gpt
 from processes import alone, on_ranks
 
 from nemo_datastep import MegatronParallel, Topology, split_sequence
-from nemo_datastep.attention import Documents, attend, function, plan_segments, segments
+from nemo_datastep.attention import Documents, attend, flash, function, plan_segments, segments
 from nemo_datastep.megatron import ContextParallelAttention, parallel_run
 from nemo_datastep.step import documents as boundaries
 from nemo_datastep.step.packed_params import params_for
@@ -33,13 +33,14 @@ def masked(query, key, value, mask):
     return F.scaled_dot_product_attention(*(t.transpose(0, 1) for t in (query, key, value)), mask).transpose(0, 1)
 
 
-def flash_by_its_rule(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa):
+def flash_by_its_rule(query, key, value, cu_q, cu_k, max_q, max_k, **options):
     """In each segment, the last query has the place of the last key."""
-    assert (cu_q.dtype, cu_k.dtype, enable_gqa) == (torch.int32, torch.int32, query.shape[1] != key.shape[1])
-    assert (max_q, max_k, scale) == (cu_q.diff().max(), cu_k.diff().max(), None)
+    assert (cu_q.dtype, cu_k.dtype) == (torch.int32, torch.int32)
+    assert (max_q, max_k, options["scale"]) == (cu_q.diff().max(), cu_k.diff().max(), None)
+    window_size = options["window_size_left"], 0 if options["is_causal"] else options["window_size_right"]
     parts = zip(query.split(cu_q.diff().tolist()), *(t.split(cu_k.diff().tolist()) for t in (key, value)), strict=True)
     places = lambda q, k: (torch.arange(len(k) - len(q), len(k)), torch.arange(len(k)))  # noqa: E731
-    return torch.cat([masked(q, k, v, allowed(*places(q, k), window_size)) for q, k, v in parts])
+    return [torch.cat([masked(q, k, v, allowed(*places(q, k), window_size)) for q, k, v in parts])]
 
 
 def compare(spans, cp, window, heads, device="cpu", dtype=torch.float64, tolerance=1e-9):
@@ -75,9 +76,9 @@ SPANS = st.lists(st.tuples(st.sampled_from([0, 0, 0, 1, 5]), st.integers(1, 20))
 @settings(max_examples=200)
 @given(SPANS, st.integers(1, 4), st.sampled_from(WINDOWS), st.sampled_from([1, 2, 4]), st.booleans())
 def test_outputs_and_gradients_are_those_of_a_dense_mask(spans, cp, window, heads, as_on_a_gpu):
-    kernel = flash_by_its_rule if as_on_a_gpu else None
     with (
-        patch.object(function, "flash_attention_for", lambda *_: kernel),
+        patch.object(flash, "can_run", lambda _, __, planned, ___: as_on_a_gpu and planned.suits_flash_attention),
+        patch.object(torch.ops.aten, "_flash_attention_forward", flash_by_its_rule),
         patch.object(segments, "_WINDOWED_QUERIES", 2),
     ):
         plan_segments.cache_clear()
@@ -97,6 +98,19 @@ def test_the_usual_windows_suit_flash_attention(window):
 @pytest.mark.parametrize("cp", [1, 3])
 def test_the_gpu_kernel_gives_the_outputs_and_gradients_of_a_dense_mask(cp, window, dtype, tolerance):
     compare([(0, 700), (5, 33), (0, 1)], cp, window, 2, "cuda", dtype, tolerance)
+
+
+@pytest.mark.cuda
+def test_float32_queries_beside_bf16_values_reach_the_flash_kernel_under_autocast():
+    query, key, value = torch.randn(3, 24, 2, 8, device="cuda")
+    planned = plan_segments(Documents.unpadded((16, 8)), (-1, 0), 1, 0, query.device)
+    with patch.object(flash, "flash_attention", wraps=flash.flash_attention) as kernel:
+        expected = attend(query, key, value, planned)
+        assert kernel.call_count == 0
+        with torch.autocast("cuda", torch.bfloat16):
+            found = attend(query, key, value.bfloat16(), planned)
+        assert kernel.call_count == 1
+    torch.testing.assert_close(found.float(), expected, atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize("window", [(-1, 0), (100, 0)])
