@@ -55,7 +55,9 @@ def packed_and_dense():
     tensors = inputs(64 * 256, 4, 64)
     calls = {"a dense batch of 64 x 256": dense, "the same as a packed row": partial(packed, (256,) * 64)}
     calls["a packed row of 64 lengths from 193 to 319"] = partial(packed, tuple(range(193, 320, 2)))
-    torch.testing.assert_close(packed((256,) * 64, *tensors), dense(*tensors))
+    # On a GPU the two run different kernels, which round differently in bf16.
+    tolerance = {"atol": 0.02, "rtol": 0.02} if DTYPE is torch.bfloat16 else {}
+    torch.testing.assert_close(packed((256,) * 64, *tensors), dense(*tensors), **tolerance)
     times = interleaved(
         {name: partial(forward_and_backward, call) for name, call in calls.items()}, lambda _: tensors, 12
     )

@@ -78,6 +78,15 @@ def theirs(collator, samples=SAMPLES, **options):
         return seconds_of(transformers.Trainer(llama(), arguments, collator, samples).train)
 
 
+def rows_of(runs):
+    speeds = []
+    for name, run in runs.items():
+        if ON_GPU:
+            run()  # The first pass loads kernels and chooses one for each shape, which takes longer than the pass.
+        speeds.append(sum(map(len, _IDS)) / run())
+        yield name, f"{speeds[-1]:,.0f}", f"{speeds[0] / speeds[-1]:.2f}"
+
+
 def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -89,7 +98,6 @@ def main():
         "`Trainer`, flattening collator": lambda: theirs(transformers.DataCollatorWithFlattening()),
     }
     theirs(padded, BY_LENGTH[:BATCH])  # to warm up
-    speeds = [sum(map(len, _IDS)) / run() for run in runs.values()]
-    rows = [(name, f"{speed:,.0f}", f"{speeds[0] / speed:.2f}") for name, speed in zip(runs, speeds, strict=True)]
-    table(f"Fine-tuning on {'cuda' if ON_GPU else 'cpu'}", ["Run", "Real tokens a second", "Ours over it"], rows)
+    headings = ["Run", "Real tokens a second", "Ours over it"]
+    table(f"Fine-tuning on {'cuda' if ON_GPU else 'cpu'}", headings, rows_of(runs))
     torch.distributed.destroy_process_group()

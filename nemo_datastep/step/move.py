@@ -47,11 +47,13 @@ def _send_host_tensors(values: Leaves, pieces: list[Piece], device: torch.device
     staged, left = [], []
     for piece in pieces:
         tensor = values[piece.path]
+        # Reading a share later without a wait takes a copy of it on the host, which only staging makes.
+        needs_host_copy = piece.read_later and piece.cut is not None
         if piece.host or not _is_plain_host_tensor(tensor):
             left.append(piece)
-        elif goes_directly(tensor, piece.cut) and tensor.is_pinned():
+        elif not needs_host_copy and goes_directly(tensor, piece.cut) and tensor.is_pinned():
             values[piece.path] = send_directly(tensor, piece.cut, device)
-            if piece.read_later and piece.cut is None:
+            if piece.read_later:
                 remember(values[piece.path], tensor)
         else:
             staged.append(piece)

@@ -220,9 +220,13 @@ class Share:
             return known.targets
         if stale := next((one for one in self._known if one.has_stale_targets(self.tensors)), None):
             return dataclasses.replace(stale.targets, objection=_CHANGED_AFTER_THE_SHIFT)
-        rows = read_rows(self.keys, self.tensors, marks=False) if self._is_cut else self._part_as_it_stands().rows
+        rows = None if self._is_cut else self._part_as_it_stands().rows
+        # A batch that was cut for another rank than the running one is shorter than its boundaries say.
+        is_cut = rows is None or self.tensors.shape not in (None, rows.shape)
+        if rows is None or is_cut:
+            rows = read_rows(self.keys, self.tensors, marks=False)
         targets = read_targets(self.keys, self.tensors, rows, "auto")
-        if self._is_cut and not targets.shifted and self.tensors.labels is not None:
+        if is_cut and not targets.shifted and self.tensors.labels is not None:
             if self.tensors.shift_labels is None:
                 return dataclasses.replace(targets, objection=_CUT_BEFORE_THE_SHIFT)
             # A slot's neighbour in a cut row need not be the token that follows it.

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nemo_datastep import BatchError, DataStep, Topology, packed_seq_params
+from nemo_datastep.running.loss import token_loss
 
 
 def bounds(*rows):
@@ -226,3 +227,9 @@ def test_a_million_tokens_in_ten_thousand_documents_are_cut_right():
     pieces = [cut(raw, rank, topology=Topology(cp=4)) for rank in range(4)]
     real = torch.cat([piece["tokens"][piece["loss_mask"] > 0] for piece in pieces])
     assert torch.equal(real.sort().values, torch.arange(1_000_000))
+
+
+def test_a_share_that_was_cut_for_another_rank_has_a_loss_outside_any_run():
+    share = cut(gpt_batch(12) | {"cu_seqlens": bounds([0, 5, 12, -1])}, 1)
+    total, count = token_loss(share["tokens"].float(), share)
+    assert (total.item(), count.item()) == (2 + 3 + 4 + 7 + 8 + 9 + 10, 7)
