@@ -2,10 +2,14 @@
 PYTHON ?= python3
 PYTEST_ARGS ?= -q
 SIDE_BY_SIDE = --numprocesses 2 --dist loadfile
-PIP = -m pip install --quiet --disable-pip-version-check
+# A lock serves as constraints, so a CPU build of torch brings no CUDA libraries. As variables they also bind builds.
+install = PIP_CONSTRAINT=requirements/$(2).lock PIP_BUILD_CONSTRAINT=requirements/$(2).lock \
+	$(1)/bin/python -m pip install --quiet --disable-pip-version-check
+LOCK = .venv-lock/bin/uv pip compile --quiet --upgrade --universal --no-annotate --custom-compile-command "make lock" \
+	pyproject.toml requirements/build.txt
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
-.PHONY: example finetune test test-gpu test-nemo test-latest test-packaging lint bench
+.PHONY: example finetune test test-gpu test-nemo test-latest test-packaging lint bench lock
 
 example: .venv/ready
 	.venv/bin/python examples/train_gpt.py --pp 2 --cp 2
@@ -41,23 +45,32 @@ lint: .venv/ready
 bench: .venv/ready
 	.venv/bin/python -m benchmarks
 
-.venv/ready: pyproject.toml requirements/constraints.txt
+# Takes the newest releases that pyproject.toml and requirements/*.txt allow. Run .ci/run afterwards.
+lock:
+	$(PYTHON) -m venv .venv-lock
+	.venv-lock/bin/python -m pip install --quiet --disable-pip-version-check uv
+	$(LOCK) --python-version 3.11 --extra test --extra lint requirements/main.txt requirements/no-deps.txt \
+		-o requirements/main.lock
+	$(LOCK) --python-version 3.12 --extra test requirements/latest.txt requirements/no-deps.txt \
+		-o requirements/latest.lock
+	$(LOCK) --python-version 3.11 requirements/nemo.txt requirements/nemo-no-deps.txt -o requirements/nemo.lock
+
+.venv/ready: pyproject.toml requirements/main.lock
 	$(PYTHON) -m venv .venv
-	.venv/bin/python $(PIP) -c requirements/constraints.txt -e ".[test,lint]"
-	.venv/bin/python $(PIP) --no-deps litdata
+	$(call install,.venv,main) -e ".[test,lint]"
+	$(call install,.venv,main) --no-deps -r requirements/no-deps.txt
 	touch $@
 
-# The last two would bring torchvision, which does not import beside a CPU build of torch.
-.venv-nemo/ready: pyproject.toml requirements/nemo.txt
+.venv-nemo/ready: pyproject.toml requirements/nemo.lock
 	$(PYTHON) -m venv .venv-nemo
-	.venv-nemo/bin/python $(PIP) -r requirements/nemo.txt -e . pytest pytest-timeout hypothesis
-	.venv-nemo/bin/python $(PIP) --no-deps nvidia-modelopt==0.37.0 torchprofile
+	$(call install,.venv-nemo,nemo) -r requirements/nemo.txt -e .
+	$(call install,.venv-nemo,nemo) --no-deps -r requirements/nemo-no-deps.txt
 	touch $@
 
 # conda-forge has both Python 3.12 and a small CPU build of torch; without it, python3.12 must be on PATH.
-.venv-latest/ready: pyproject.toml requirements/latest.txt
+.venv-latest/ready: pyproject.toml requirements/latest.lock
 	test -x .venv-latest/bin/python || $(if $(CONDA),$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv-latest \
 		--override-channels --channel conda-forge python=3.12 pytorch-cpu=2.13.0 pip,python3.12 -m venv .venv-latest)
-	.venv-latest/bin/python $(PIP) -c requirements/latest.txt -e ".[test]"
-	.venv-latest/bin/python $(PIP) --no-deps litdata
+	$(call install,.venv-latest,latest) -e ".[test]"
+	$(call install,.venv-latest,latest) --no-deps -r requirements/no-deps.txt
 	touch $@

@@ -10,7 +10,7 @@ from pretrained import loaded, write_chat_model
 from processes import ROOT
 from runs import logged
 
-CONSTRAINTS = ROOT / "requirements/constraints.txt"
+CONSTRAINTS = ROOT / "requirements/main.lock"
 
 
 def run(*command, cwd):
