@@ -12,11 +12,13 @@ from models import Module, fit, loader, samples
 from processes import ROOT, alone, on_ranks
 from stored_runs import FEEDS, RUNS, STOPPED_AT
 from torch.utils.data import DataLoader
+from tuning import KINDS, packed, tune
 
 from nemo_datastep import ResumeError, RoundRobin, current_rank
 from nemo_datastep.feed.feed import merged
 
 STORED = ROOT / "tests/stored"
+PACKED_VERSIONS = [2]
 
 
 def stored(version):
@@ -112,6 +114,29 @@ def test_a_checkpoint_of_format_1_from_one_process_opens():
     # Those of the run that wrote it. A new run's first updates amplify rounding, which differs between CPUs.
     expected_losses = [4.917240, 4.352415, 4.076333, 4.100109, 4.194501]
     assert (seen, losses) == (expected_seen, pytest.approx(expected_losses, abs=1e-5))
+
+
+def stored_packed(version):
+    return json.loads((STORED / f"state-{version}-packed.json").read_text())
+
+
+@pytest.mark.parametrize("version", PACKED_VERSIONS)
+def test_a_packed_state_from_inside_a_step_goes_on_with_the_same_rows(version):
+    loader = packed()
+    loader.load_state_dict(stored_packed(version)["state"])
+    assert [row["input_ids"][0].tolist() for row in loader] == stored_packed(version)["rest"]
+
+
+def from_packed_checkpoints():
+    cases = itertools.product(PACKED_VERSIONS, KINDS)
+    paths = {(version, kind): STORED / f"format-{version}-packed-{kind}.ckpt" for version, kind in cases}
+    return {case: tune(case[1], ckpt_path=path).losses for case, path in paths.items()}
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_packed_runs_of_both_strategies_go_on_with_their_moments_and_schedule(world):
+    for (version, kind), losses in on_ranks(world, from_packed_checkpoints)[0].items():
+        assert losses == pytest.approx(stored_packed(version)["losses"][kind][2:], abs=1e-5), (version, kind)
 
 
 def refusal(path):
