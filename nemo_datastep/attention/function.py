@@ -44,9 +44,8 @@ def attend(
 
 def _as_autocast_would(tensor: Tensor) -> Tensor:
     """RoPE gives float32 queries and keys under autocast, which casts the inputs of SDPA but not the flash kernel's."""
-    device_type = tensor.device.type
-    if torch.is_autocast_enabled(device_type) and tensor.dtype is torch.float32:
-        return tensor.to(torch.get_autocast_dtype(device_type))
+    if tensor.dtype is torch.float32 and tensor.is_cuda and torch.is_autocast_enabled("cuda"):
+        return tensor.to(torch.get_autocast_dtype("cuda"))
     return tensor
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from nemo_datastep import live
@@ -12,7 +14,9 @@ from nemo_datastep.errors import BatchError, LayoutError
 from nemo_datastep.megatron import masks
 from nemo_datastep.megatron.chunks import running_chunk
 from nemo_datastep.running.loss import masked_sum
+from nemo_datastep.step.host import on_host
 from nemo_datastep.step.packed_params import params_for
+from nemo_datastep.step.rows import Rows
 from nemo_datastep.step.share import Share, refuse
 
 
@@ -35,7 +39,7 @@ def gpt_forward_step(
         raise LayoutError("The model is context-parallel, and its run has ended. Use trainer.predict or parallel_run.")
     labels = share.labels() if keys.labels and len(keys.labels) == 1 else None
     weights = share.weights(labels)
-    if problem := part.fault or (labels is not None and share.targets.objection) or _lacking_positions(chunk, share):
+    if problem := part.fault or (labels is not None and share.targets.objection) or _positions_problem(chunk, share):
         refuse(problem)
     inputs = dict(input_ids=tokens, position_ids=share.positions(), labels=labels, loss_mask=weights)  # noqa: C408
     if share.tensors.padding_mask is not None:
@@ -63,14 +67,31 @@ def _one_row(tensor: Tensor | None, rows: int) -> Tensor | None:
     return None if tensor is None else tensor.expand(*tensor.shape[:-2], rows, -1).flatten(-2).unsqueeze(-2)
 
 
-def _lacking_positions(chunk: nn.Module, share: Share) -> str | None:
+def _positions_problem(chunk: nn.Module, share: Share) -> str | None:
     kind = getattr(chunk, "position_embedding_type", None)
     if kind == "mrope" and not share.part.rows.positioned:
         return "The model's positions have three axes (mrope), which only the dataset knows. Add 'position_ids'."
     unknown = share.tensors.positions is None and not share.part.is_whole
     if kind == "learned_absolute" and share.tensors.tokens is not None and unknown:
         return "The model has learned positions, and the data step cut the batch without 'position_ids'. Add them."
+    if kind in ("rope", "yarn") and share.part.is_whole and (jump := _first_jump(share.part.rows)) is not None:
+        return (
+            f"'position_ids' do not go up by one at token {jump[1]} of row {jump[0]}, and megatron-core's RoPE would "
+            "ignore that: it counts the tokens of each document. If a new document starts there, give boundaries "
+            "such as 'cu_seqlens'. Otherwise leave the positions out, or train under FSDP2Strategy, which uses them."
+        )
     return None
+
+
+def _first_jump(rows: Rows) -> list[int] | None:
+    """RoPE sees only distances, so positions may start anywhere, and again where a square mask hides what is before."""
+    places = np.argwhere(rows.position_jumps())
+    matrix = rows.matrix
+    if len(places) and matrix is not None and matrix.dtype is torch.bool and matrix.shape[-2] == rows.shape[1]:
+        hidden = on_host(matrix).reshape(len(matrix), -1, *matrix.shape[-2:])[:, 0]
+        row, slot = places.T
+        places = places[~hidden[row % len(hidden), slot, slot - 1]]
+    return places[0].tolist() if len(places) else None
 
 
 def check_labels(chunk: nn.Module, _: tuple[object, ...], inputs: dict[str, Tensor | None]) -> None:

@@ -22,6 +22,7 @@ class Rows:
         query, decides what is seen, and documents only end the targets.
     positioned: the batch brought its own positions.
     additive: its [B, S] mask is one that is added to the scores, which marks nothing.
+    own_positions: those positions, if they are one number for each slot.
     """
 
     shape: tuple[int, int] = (0, 0)
@@ -31,6 +32,7 @@ class Rows:
     matrix: Tensor | None = None
     positioned: bool = False
     additive: bool = False
+    own_positions: Tensor | None = None
 
     def real(self) -> np.ndarray:
         """[B, S]: True on tokens, False on padding."""
@@ -58,6 +60,26 @@ class Rows:
         before = counted.cumsum() - counted
         return (before - before[lengths.cumsum() - lengths].repeat(lengths)).reshape(self.shape)
 
+    def position_jumps(self) -> np.ndarray:
+        """[B, S]: True on tokens whose own position is not one more than that of the token before them.
+
+        A document's first token follows none. Nor do positions count that stand still until its end, as padding's do.
+        """
+        jumps = np.zeros(self.shape, dtype=bool)
+        if self.own_positions is None:
+            return jumps
+        positions = np.broadcast_to(on_host(self.own_positions), self.shape).astype(np.int64)
+        steps, follows = np.zeros(self.shape, dtype=np.int64), np.zeros(self.shape, dtype=bool)
+        steps[:, 1:], follows[:, 1:] = np.diff(positions), self.continued()[:, :-1]
+        jumps = follows & (steps != 1)
+        if not jumps.any():
+            return jumps
+        lengths = np.full(self.shape[0], self.shape[1]) if self.documents is None else self.documents.lengths
+        rises_so_far = (follows & (steps > 0)).cumsum()
+        rises_by_the_end = rises_so_far[lengths.cumsum() - 1].repeat(lengths)
+        rises_later = (rises_so_far < rises_by_the_end).reshape(self.shape)
+        return jumps & (rises_later | (steps > 0))
+
     def pads_before_a_token(self) -> bool:
         """Whether causal attention alone would let a token see padding."""
         if self.keep is None:
@@ -81,16 +103,19 @@ def read_rows(keys: Keys, tensors: Tensors, bounded: Documents | None = None, *,
     keep = None if mask is None or mask.all() else mask != 0
     square = tensors.mask is not None and tensors.mask.ndim > 2 and tensors.mask.shape[-1] > 1
     matrix = tensors.mask if square else None
+    positions = tensors.positions
+    if positions is not None and positions.shape not in (shape, (1, shape[1]), shape[1:]):
+        positions = None
     starts = _marked_starts(keys, tensors, shape, mask, keep) if marks else {}
     if bounded is not None:
         for path, marked in starts.items():
             _check_against(path, marked, bounded, keys, shape[1])
-        return Rows(shape, bounded, True, keep, matrix, positioned, additive)
+        return Rows(shape, bounded, True, keep, matrix, positioned, additive, positions)
     if not starts:
-        return Rows(shape, None, False, keep, matrix, positioned, additive)
+        return Rows(shape, None, False, keep, matrix, positioned, additive, positions)
     found = _documents(np.concatenate(list(starts.values())), shape, keep)
     has_queries = matrix is not None and matrix.shape[-2] > 1
-    return Rows(shape, found, not has_queries, keep, matrix, positioned, additive)
+    return Rows(shape, found, not has_queries, keep, matrix, positioned, additive, positions)
 
 
 def _marked_starts(

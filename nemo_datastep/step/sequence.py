@@ -24,16 +24,19 @@ def split_sequence(
     rank: Rank | None = None,
     *,
     dim: int = 1,
-    split: str = "zigzag",
+    split: str | None = None,
     cu_seqlens: Tensor | Sequence[int] | None = None,
     pad: float = 0,
 ) -> Tensor:
     """The rank's share of `tensor` along `dim`, filled with `pad` to the length that the layout needs.
 
-    `cu_seqlens` are the boundaries of the documents along `dim`, if it is packed.
+    `cu_seqlens` are the boundaries of the documents along `dim`, if it is packed. `split` is "zigzag" or "contiguous".
+    Without it, inside a step, the cut is the one that the microbatch got; elsewhere it is "zigzag".
     """
     rank = rank or live.current_rank()
-    layout = _layout(rank, split, tensor.shape[dim], cu_seqlens)
+    layout = _steps_own(rank, split, tensor.shape[dim], cu_seqlens)
+    if layout is None or layout.merged_rows > 1:
+        layout = _layout(rank, split, tensor.shape[dim], cu_seqlens)
     return TokenCut(tuple(tensor.shape), dim % tensor.ndim, layout.owned(rank.cp), pad).copy(tensor)
 
 
@@ -42,22 +45,24 @@ def gather_sequence(
     rank: Rank | None = None,
     *,
     dim: int = 1,
-    split: str = "zigzag",
+    split: str | None = None,
     cu_seqlens: Tensor | Sequence[int] | None = None,
     length: int | None = None,
 ) -> Tensor:
     """The whole sequence in input order, without padding: the inverse of `split_sequence`.
 
     `piece` is this rank's, and all CP ranks must call; or it is a list of every rank's piece.
-    Give the uncut `length` or `cu_seqlens`. Inside a `MegatronParallel` or `MegatronStrategy` step
-    they default to those of the microbatch, and joined rows are parted again.
+    Give the uncut `length` or `cu_seqlens`. Inside a step they and `split` default to those of the microbatch,
+    and joined rows are parted again.
     """
     rank = rank or live.current_rank()
     scope = live.current_scope()
     first = piece if isinstance(piece, Tensor) else piece[0]
     dim %= first.ndim
     if length is not None or cu_seqlens is not None:
-        layout = _layout(rank, split, length, cu_seqlens)
+        layout = _steps_own(rank, split, length, cu_seqlens)
+        if layout is None or first.shape[dim] * layout.cp_size != layout.padded.sum():
+            layout = _layout(rank, split, length, cu_seqlens)
     elif scope is not None and scope.layout is not None:
         layout = scope.layout
     elif rank.topology.cp == 1 and isinstance(piece, Tensor) and (scope or not rank.topology.sequence_parallel):
@@ -79,7 +84,22 @@ def gather_sequence(
     return whole.unflatten(dim, (layout.merged_rows, -1)).squeeze(dim - 1)
 
 
-def _layout(rank: Rank, split: str, length: int | None, cu_seqlens: Tensor | Sequence[int] | None) -> Layout:
+def _steps_own(
+    rank: Rank, split: str | None, length: int | None, cu_seqlens: Tensor | Sequence[int] | None
+) -> Layout | None:
+    """The running microbatch's cut, which may go by documents, if the caller says no more than its rows' length."""
+    scope = live.current_scope()
+    if scope is None or scope.layout is None or split is not None or cu_seqlens is not None:
+        return None
+    layout = scope.layout
+    is_same = layout.cp_size == rank.topology.cp and layout.lengths.sum() // layout.merged_rows == length
+    return layout if is_same else None
+
+
+def _layout(rank: Rank, split: str | None, length: int | None, cu_seqlens: Tensor | Sequence[int] | None) -> Layout:
+    if split is None:
+        scope = live.current_scope()
+        split = scope.layout.split if scope is not None and scope.layout is not None else "zigzag"
     if split not in SPLITS:
         raise ValueError(f"split={split!r}: use one of {SPLITS}.")
     if cu_seqlens is None:

@@ -44,6 +44,10 @@ _CHANGED_AFTER_THE_SHIFT = (
     "'labels' or 'loss_mask' changed after the data step made 'shift_labels', which are the targets, so the change "
     "would be lost. Make it before the step, or change 'shift_labels'."
 )
+_MARKS_CHANGED_AFTER_THE_SHIFT = (
+    "'attention_mask' or the documents changed after the data step made 'shift_labels' from them, so padding or "
+    "another document would be trained on. Make the change before the step."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,7 +221,7 @@ class Share:
     @functools.cached_property
     def targets(self) -> Targets:
         if known := next((one for one in self._known if one.holds_targets(self.tensors)), None):
-            return known.targets
+            return known.targets if self._has_same_marks(known) else self._with_new_marks(known)
         if stale := next((one for one in self._known if one.has_stale_targets(self.tensors)), None):
             return dataclasses.replace(stale.targets, objection=_CHANGED_AFTER_THE_SHIFT)
         rows = None if self._is_cut else self._part_as_it_stands().rows
@@ -232,6 +236,32 @@ class Share:
             # A slot's neighbour in a cut row need not be the token that follows it.
             return dataclasses.replace(targets, weights=None if rows.keep is None else torch.from_numpy(rows.keep))
         return targets
+
+    def _has_same_marks(self, known: Carried) -> bool:
+        """Whether padding and documents are still those that the known targets were worked out from."""
+        if self.tensors.labels is None or known.holds_rows(self.tensors):
+            return True
+        mask, before = self.tensors.per_token(self.tensors.mask), known.part
+        if mask is not None and not known.holds(self.tensors, "mask"):
+            keep = read_rows(self.keys, self.tensors, marks=False).keep
+            is_padding = torch.zeros(mask.shape, dtype=torch.bool) if keep is None else torch.from_numpy(~keep)
+            was_padding = torch.zeros_like(is_padding) if before.padding is None else before.padding
+            if is_padding.shape == was_padding.shape and not torch.equal(is_padding, was_padding):
+                return False
+        rows = self.part.rows
+        is_comparable = before.layout is None and rows.shape == before.rows.shape
+        return not is_comparable or not (before.rows.continued() & ~rows.continued()).any()
+
+    def _with_new_marks(self, known: Carried) -> Targets:
+        if known.has_stale_targets(self.tensors):
+            return dataclasses.replace(known.targets, objection=_MARKS_CHANGED_AFTER_THE_SHIFT)
+        reading = "shifted" if known.targets.shifted else "unshifted"
+        rows = read_rows(self.keys, self.tensors, marks=False) if self._is_cut else self.part.rows
+        if self._is_cut and not known.targets.shifted:  # A slot's neighbour in a cut row need not be the next token.
+            weights = None if rows.keep is None else torch.from_numpy(rows.keep)
+        else:
+            weights = read_targets(self.keys, self.tensors, rows, reading).weights
+        return dataclasses.replace(known.targets, weights=weights)
 
     def _part_as_it_stands(self) -> Part:
         values, tensors = self._values, self.tensors
