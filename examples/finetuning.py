@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import zlib
 from functools import partial
 from pathlib import Path
 
@@ -10,9 +9,8 @@ import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from nemo_datastep import BatchError, LayoutError, PackedLoader, ResumeError
+from nemo_datastep import BatchError, LayoutError, PackedLoader, ResumeError, newest_checkpoint
 from nemo_datastep.transformers import read_samples
 from nemo_datastep.transformers.folder import check_replaceable
 
@@ -37,23 +35,22 @@ def parse_flags(description, axes):
     parser.add_argument("--lr", type=float, default=2e-5)
     for axis in axes:
         parser.add_argument(f"--{axis}", type=positive, default=1)
-    parser.add_argument("--resume", action="store_true", help="go on from the newest checkpoint in --log-dir")
+    parser.add_argument("--resume", action="store_true", help="go on from the newest whole checkpoint in --log-dir")
     args = parser.parse_args()
     args.layout = {axis: getattr(args, axis) for axis in axes}
     if args.out.resolve() == Path(args.model).resolve():
         parser.error("--out would replace --model. Choose another folder")
     check_replaceable(args.out)
-    saved = sorted(args.log_dir.glob("**/checkpoints/*.ckpt"), key=lambda path: path.stat().st_mtime)
-    if args.resume and not saved:
+    args.checkpoint = newest_checkpoint(args.log_dir) if args.resume else None
+    if args.resume and args.checkpoint is None:
         parser.error(f"there is no checkpoint in {args.log_dir} to resume from")
-    args.checkpoint = saved[-1] if args.resume else None
     return args
 
 
 def fit(module, strategy, args, make_loader=None):
     L.seed_everything(0, verbose=False)
     samples = read_samples(args.data, args.model, args.max_tokens)
-    for_resuming = ForResuming(args, f"{type(module).__name__} under {type(strategy).__name__}", samples)
+    for_resuming = ForResuming(args, f"{type(module).__name__} under {type(strategy).__name__}")
     processes = strategy.topology.world_size
     on_gpus = torch.cuda.device_count() >= processes
     trainer = L.Trainer(
@@ -75,15 +72,15 @@ def fit(module, strategy, args, make_loader=None):
 
 
 class ForResuming(L.Callback):
-    """A checkpoint brings its own weights, learning rate and place in the data, so it fits only its own run."""
+    """A checkpoint brings its own weights and learning rate, so flags that ask for others would be ignored."""
 
-    def __init__(self, args, trained, samples):
-        model, checksum = Path(args.model).resolve() if Path(args.model).is_dir() else args.model, 0
-        for sample in samples:
-            checksum = zlib.crc32(sample["input_ids"].tobytes() + sample["labels"].tobytes(), checksum)
-        data = f"{len(samples)} samples, checksum {checksum:08x}"
-        self.flags = f"{trained}, --model {model}, --lr {args.lr} and --data of {data}"
-        if args.checkpoint and (saved := (args.checkpoint.parent.parent / "flags.txt").read_text()) != self.flags:
+    def __init__(self, args, trained):
+        model = Path(args.model).resolve() if Path(args.model).is_dir() else args.model
+        self.flags = f"{trained}, --model {model}, --lr {args.lr}"
+        if args.checkpoint is None:
+            return
+        saved = (args.checkpoint.parent.parent / "flags.txt").read_text()
+        if saved.partition(" and --data")[0] != self.flags:  # The files of 0.2.0 go on with the data.
             raise ResumeError(
                 f"{args.checkpoint} was trained with {saved}. This run has {self.flags}. Give the same, or another "
                 "--log-dir."
@@ -97,15 +94,9 @@ class ForResuming(L.Callback):
     def on_train_end(self, trainer, _):
         trainer.save_checkpoint(Path(trainer.checkpoint_callback.dirpath, "last.ckpt"))
 
-    def on_exception(self, trainer, module, error):
-        if isinstance(error, SIGTERMException):
-            self.on_train_end(trainer, module)
-
 
 def run(main):
     try:
         main()
     except (BatchError, LayoutError, ResumeError, OSError) as error:
         sys.exit(f"error: {error}")
-    except SIGTERMException:  # it would exit with 0, though there is no model in --out
-        sys.exit("Stopped by SIGTERM. Go on with --resume.")

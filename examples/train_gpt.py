@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from nemo_datastep import BatchError, LayoutError, MegatronStrategy, PackedLoader, ResumeError
+from nemo_datastep import BatchError, LayoutError, MegatronStrategy, PackedLoader, ResumeError, newest_checkpoint
 from nemo_datastep.megatron import ModelChunks, gpt_forward_step, gpt_layer_spec, init_weights, transformer_config
 
 # isort: split
@@ -68,7 +68,7 @@ def main():
     parser.add_argument("--steps", type=int, default=20, help="optimizer steps in total")
     parser.add_argument("--log-dir", type=Path, default=Path("logs"))
     parser.add_argument("--packed", action="store_true", help="pack paragraphs as documents")
-    parser.add_argument("--resume", action="store_true", help="go on from the newest checkpoint in --log-dir")
+    parser.add_argument("--resume", action="store_true", help="go on from the newest whole checkpoint in --log-dir")
     args = parser.parse_args()
 
     try:
@@ -82,8 +82,8 @@ def main():
         parser.error(f"--dp must divide the {MICROBATCHES} microbatches of a step")
     if args.steps < 1:
         parser.error("--steps must be 1 or more")
-    saved = sorted(args.log_dir.glob("**/checkpoints/*.ckpt"), key=lambda path: path.stat().st_mtime)
-    if args.resume and not saved:
+    checkpoint = newest_checkpoint(args.log_dir) if args.resume else None
+    if args.resume and checkpoint is None:
         parser.error(f"there is no checkpoint in {args.log_dir} to resume from")
 
     L.seed_everything(0, verbose=False)
@@ -105,7 +105,7 @@ def main():
         loader = PackedLoader(rows, max_tokens=PACKED_LENGTH, samples_per_step=PARAGRAPHS, too_long="split")
     else:
         loader = DataLoader(rows, batch_size=ROWS, shuffle=True)
-    trainer.fit(GPT(), loader, ckpt_path=saved[-1] if args.resume else None)
+    trainer.fit(GPT(), loader, ckpt_path=checkpoint)
 
 
 if __name__ == "__main__":

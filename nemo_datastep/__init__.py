@@ -9,6 +9,7 @@ from nemo_datastep._lazy import loader
 
 if TYPE_CHECKING:
     from nemo_datastep._core import *  # noqa: F403
+    from nemo_datastep.checkpoints.reading import newest_checkpoint as newest_checkpoint
     from nemo_datastep.lightning.fsdp import FSDP2Strategy as FSDP2Strategy
     from nemo_datastep.lightning.strategy import MegatronStrategy as MegatronStrategy
     from nemo_datastep.megatron.parallel import MegatronParallel as MegatronParallel
@@ -17,6 +18,7 @@ _HEAVY = {
     "FSDP2Strategy": "lightning.fsdp",
     "MegatronParallel": "megatron.parallel",
     "MegatronStrategy": "lightning.strategy",
+    "newest_checkpoint": "checkpoints.reading",
 }
 
 __all__ = [  # noqa: F405
@@ -40,6 +42,7 @@ __all__ = [  # noqa: F405
     "default_data_step",
     "document_sums",
     "gather_sequence",
+    "newest_checkpoint",
     "next_batch",
     "packed_seq_params",
     "plan_step",

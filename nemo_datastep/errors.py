@@ -19,3 +19,7 @@ class ResumeError(ValueError):
 
 class CaptureError(RuntimeError):
     """A script gave no training batches."""
+
+
+class DataEnded(StopIteration):
+    """No rank has a batch left. Any other `StopIteration` inside a step is a mistake in the user's code."""

@@ -96,7 +96,12 @@ def use_mesh(mesh: DeviceMesh | None) -> None:
         places[axis] = places[axis] * mesh[name].size() + mesh.get_local_rank(name)
         group = mesh.get_group(name) if axis == "cp" else group
     topology = Topology(tp=sizes["tp"], cp=sizes["cp"], dp=sizes["dp"])
-    _mesh.append((topology.rank(tp=places["tp"], cp=places["cp"], dp=places["dp"]), group))
+    use_place(topology.rank(tp=places["tp"], cp=places["cp"], dp=places["dp"]), group)
+
+
+def use_place(rank: Rank, cp_group: dist.ProcessGroup | None) -> None:
+    """Be this rank, with this CP group, until `use_mesh(None)`."""
+    _mesh[:] = [(rank, cp_group)]
 
 
 def runs_megatron() -> bool:

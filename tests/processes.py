@@ -13,10 +13,11 @@ import tempfile
 import time
 import traceback
 import warnings
-from contextlib import suppress
+from contextlib import chdir, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parent.parent
 _context = multiprocessing.get_context("forkserver")
@@ -119,6 +120,55 @@ class Launch:
     @functools.cached_property
     def _results(self):
         return on_ranks(self._world, _each, self._cases)
+
+
+def _outcomes(cases):
+    outcomes = []
+    for number, (function, args) in enumerate(cases):
+        Path(folder := f"case-{number}").mkdir(exist_ok=True)
+        with chdir(folder):
+            try:
+                function(*args)
+                outcomes.append(None)
+            except (AssertionError, pytest.fail.Exception):
+                outcomes.append(traceback.format_exc())
+    return outcomes
+
+
+class Together:
+    """Tests that do their own asserting on every rank, in one launch, and each in a folder of its own.
+
+    `@together.test(*values)` makes a function into one test, or into one for each value of its argument.
+    """
+
+    def __init__(self, world):
+        self._world, self._cases = world, []
+
+    def test(self, *values):
+        def register(function):
+            # The ranks find the function by its name, which the test is about to take.
+            function.__qualname__ = f"on_a_rank_{function.__name__}"
+            function.__globals__[function.__qualname__] = function
+            cases = [(function, (value,)) for value in values] or [(function, ())]
+            numbers = range(len(self._cases), len(self._cases) + len(cases))
+            self._cases += cases
+
+            @pytest.mark.parametrize("number", numbers, ids=[str(value) for value in values] or ["ranks"])
+            def test(number):
+                assert isinstance(self._results, list), self._results
+                failures = [own[number] for own in self._results if own[number]]
+                assert not failures, failures[0]
+
+            return test
+
+        return register
+
+    @functools.cached_property
+    def _results(self):
+        try:
+            return on_ranks(self._world, _outcomes, self._cases, timeout=400)
+        except (AssertionError, ChildProcessError) as error:
+            return str(error)
 
 
 def python(*args, cwd=None, timeout=240):

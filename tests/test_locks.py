@@ -1,8 +1,7 @@
 """The locks pin all that the project asks for. `make lock` mends a failure here."""
 
-import tomllib
-
 import pytest
+import tomllib
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from processes import ROOT

@@ -5,7 +5,9 @@ import os
 import tempfile
 
 import lightning as L
+import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from processes import preload
@@ -19,6 +21,7 @@ from nemo_datastep.transformers import causal_lm_step, save_sharded, use_packed_
 preload("transformers.models.llama.modeling_llama", "nemo_datastep.lightning.fsdp")
 
 KINDS = ("megatron", "fsdp2")
+DP2 = {"dp": 2}
 VOCAB = 24
 TINY = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": VOCAB}
 
@@ -106,6 +109,25 @@ def trainer_for(kind, layout=None, **options):
     saves = any(isinstance(one, L.pytorch.callbacks.Checkpoint) for one in options.get("callbacks", ()))
     defaults = quiet | {"accelerator": "cpu", "enable_checkpointing": saves, "max_steps": 6}
     return L.Trainer(strategy=strategy, **defaults | options)
+
+
+@functools.cache
+def unbroken(kind, **options):
+    """The losses of six steps at DP=2. Those of any other layout are the same."""
+    return pytest.approx(tune(kind, layout=DP2, **options).losses, abs=1e-5)
+
+
+def assert_goes_on(kind, path, step, layout=DP2):
+    losses = tune(kind, layout=layout, ckpt_path=path).losses
+    assert losses == pytest.approx(unbroken(kind).expected[step:], abs=1e-5)
+
+
+def on_the_first_rank(change):
+    """Every rank sees the files as they were before it, and then as they are after it."""
+    dist.barrier()
+    if dist.get_rank() == 0:
+        change()
+    dist.barrier()
 
 
 def tune(module, data=None, layout=None, ckpt_path=None, val=None, **options):

@@ -134,7 +134,7 @@ def compare_marks(marks: Callable[[int], Marks], where: str, world: World) -> No
     raise on_every_rank(
         BatchError(
             f"{where}: '{name}' has another {what} on each DP rank, so dividing its batches among them would lose "
-            "samples. Build and seed it alike everywhere. If it is sharded already, tell MegatronStrategy with "
+            "samples. Build and seed it alike everywhere. If it is sharded already, tell the strategy with "
             "Trainer(use_distributed_sampler=False), or give a stage `lambda: iter(loader)`. If this is meant: "
             "checks=Checks(dp_differs=False)."
         )

@@ -11,9 +11,11 @@ from nemo_datastep.errors import DataExhausted, ResumeError
 from nemo_datastep.feed import migration
 from nemo_datastep.feed.building import Builder
 from nemo_datastep.feed.fetching import as_is
+from nemo_datastep.feed.fingerprint import check_same_data
 from nemo_datastep.feed.loaders import Loader
 from nemo_datastep.feed.source import (
     START_ANEW,
+    Fingerprint,
     Marks,
     PackedStep,
     Shard,
@@ -25,7 +27,7 @@ from nemo_datastep.feed.source import (
 )
 from nemo_datastep.step.description import size_of
 
-STATE_VERSION = 2
+STATE_VERSION = 3
 STAGED = "StagedLoader"
 
 Consumed = dict[str, list[int]]  # samples and tokens, by source
@@ -41,10 +43,12 @@ class Stage(NamedTuple):
 class Feed:
     """A `StagedLoader`'s stages go by the optimizer step. Any other loader is one stage, read in epochs.
 
-    `step` is the one being read, and `in_step` the microbatches that are behind it.
+    `step` is the one being read, and `in_step` the microbatches that are behind it. Unless it `may_resume`, it takes
+    no fingerprints of its data.
     """
 
-    def __init__(self, kind: str, stages: Sequence[Stage], shard: Shard) -> None:
+    def __init__(self, kind: str, stages: Sequence[Stage], shard: Shard, may_resume: bool = True) -> None:
+        self._may_resume = may_resume
         self.kind, self._stages, self.has_epochs = kind, stages, kind != STAGED
         self._builder = Builder(shard)
         self._current: tuple[Stage, Source] | None = None
@@ -70,6 +74,9 @@ class Feed:
         self.consumed: Consumed = {}
         self._positions: State = {}
         self._planned_for: int | None = None
+        self._fingerprints: dict[str, Fingerprint] = {}  # of the sources that have been built
+        self._fingerprinted: set[str] = set()  # stages
+        self._loaded_fingerprints: dict[str, Fingerprint] = {}  # each waits until its source is opened
 
     def stage_at(self, step: int) -> Stage:
         return next(stage for stage in reversed(self._stages) if stage.start_step <= step)
@@ -94,6 +101,9 @@ class Feed:
             stage = self.stage_at(self.step)
             source = self._builder.build(stage.loader, stage.name)
             source.load(self._positions, own=False)
+            if self._may_resume and stage.name not in self._fingerprinted:
+                self._fingerprints |= source.fingerprints()
+                self._fingerprinted.add(stage.name)
             self._current = stage, source
         return self._current[1]
 
@@ -102,16 +112,25 @@ class Feed:
         self._drop_unfinished()
         self.has_ended, self.in_step = False, 0
 
+    def open(self) -> None:
+        """Get ready to read, which may take long. It refuses a loaded position that the data does not fit."""
+        source = self.source
+        if self._is_open:
+            return
+        main_thread_only()
+        source.open()
+        for name in self._loaded_fingerprints.keys() & self._fingerprints.keys():
+            check_same_data(name, self._loaded_fingerprints[name], self._fingerprints[name])
+            del self._loaded_fingerprints[name]
+        self._is_open = True
+
     def read(self, microbatches: int, hold: Callable[[object], object], like: Turn) -> list[object]:
         """This rank's next batches, each passed through `hold`. With none, it raises what their lack means.
 
         A source that plans steps gives a whole one, which is then at `packed`.
         """
         source, size, self.packed = self.source, self.shard.size, None
-        if not self._is_open:
-            main_thread_only()
-            source.open()
-            self._is_open = True
+        self.open()
         with suppress(StopIteration):
             # After NeedsMainThread it goes on here.
             while self._turns < (1 if source.plans_steps else microbatches * size):
@@ -165,7 +184,8 @@ class Feed:
     def state_dict(self) -> State:
         head = {"version": STATE_VERSION, "kind": self.kind, "seed": self.shard.seed, "ended": self.has_ended}
         place = {"step": self.step, "in_step": self.in_step, "stages": self._stages_before(self.step, self.in_step)}
-        return head | place | (self._before_rows if self._rows else self._places())
+        data = {"fingerprints": self._fingerprints | self._loaded_fingerprints}
+        return head | place | data | (self._before_rows if self._rows else self._places())
 
     def load_state_dict(self, state: State) -> None:
         state = current(state)
@@ -186,6 +206,8 @@ class Feed:
         self.start_at(state["step"], dataclasses.replace(self.shard, seed=state["seed"]))
         self.in_step, self.has_ended, self._planned_for = state["in_step"], state["ended"], state.get("planned_for")
         self._positions, self.consumed = positions, dict(state["consumed"])
+        saved = state["fingerprints"].items()
+        self._loaded_fingerprints = {name: one for name, one in saved if one["dp_rank"] in (None, self.shard.rank)}
 
     def close(self) -> None:
         """Release the current stage's workers and memory. Reading on builds it again."""
@@ -251,12 +273,13 @@ class Feed:
 
 def current(state: State) -> State:
     version = state.get("version") if isinstance(state, dict) else None
-    if version not in (1, STATE_VERSION):
+    if version not in range(1, STATE_VERSION + 1):
         raise ResumeError(
             f"The loader state has version {version!r}, and this nemo_datastep reads versions up to {STATE_VERSION}. "
             "Load it with the release that wrote it, or a later one."
         )
-    return migration.upgraded(state) if version == 1 else state
+    state = migration.upgraded(state) if version == 1 else state
+    return {"fingerprints": {}} | state | {"version": STATE_VERSION}  # Version 2 lacks only those.
 
 
 def merged(states: Sequence[State]) -> State:
@@ -267,7 +290,9 @@ def merged(states: Sequence[State]) -> State:
             positions[name] = entry | {"ranks": {}} if "ranks" in entry else entry
         if "ranks" in entry:
             positions[name]["ranks"] |= entry["ranks"]
-    return states[0] | {"positions": positions, "consumed": total([state["consumed"] for state in states])}
+    consumed = total([state["consumed"] for state in states])
+    fingerprints = {name: one for state in reversed(states) for name, one in state["fingerprints"].items()}
+    return states[0] | {"positions": positions, "consumed": consumed, "fingerprints": fingerprints}
 
 
 def total(of_ranks: Sequence[Consumed]) -> Consumed:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader, get_worker_info
 
 from nemo_datastep.feed.checks import fingerprints
+from nemo_datastep.feed.fingerprint import checksum_of
 from nemo_datastep.feed.loaders import Loader, is_stateful, loader_like
 from nemo_datastep.feed.randomness import OwnRandomness, mix, seed_host
 from nemo_datastep.step import tree
@@ -41,22 +42,40 @@ def on_request(like: Loader, batches: Loader, stateful: bool = False) -> Loader:
 
 
 def sample_checksum(loader: DataLoader[object], indices: Any, reads: int) -> int | None:
-    """Of a batch's first sample, unless it changes between reads. A dataset that expects a worker gets one."""
-    request = 0, indices if loader.batch_sampler is None else list(indices)[:1]
-    settings = {
-        "batch_size": None,
-        "collate_fn": as_is,
-        "num_workers": min(loader.num_workers, 1),
-        "pin_memory": False,
-    }
-    checksums = iter(
-        loader_like(loader, _Batches(loader, _checksum), False, None, sampler=[request] * reads, **settings)
-    )
-    found = set()
-    for _ in range(reads):
-        with OwnRandomness(0, watched=False):
-            found.add(next(checksums))
+    """Of a batch's first sample, unless it changes between reads."""
+    first = indices if loader.batch_sampler is None else list(indices)[:1]
+    found = set(_read_aside(loader, [first] * reads, _checksum))
     return found.pop() if len(found) == 1 else None
+
+
+def steady_checksum(loader: DataLoader[object], indices: list[int]) -> int | None:
+    """Of the samples at `indices`, unless one changes between two reads, or the dataset has other keys than those."""
+    is_batched = loader.batch_sampler is not None
+    requests = [[index] if is_batched else index for index in indices for _ in range(2)]
+    checksums, found = _read_aside(loader, requests, _of_the_only_sample if is_batched else checksum_of), []
+    try:
+        for first, second in zip(checksums, checksums, strict=True):
+            if first != second:
+                return None
+            found.append(first)
+    except Exception:  # An error of the dataset's own is raised where that sample is due, if it ever is.
+        return None
+    return mix(*found)
+
+
+def _read_aside(loader: DataLoader[object], requests: list[Any], checksum: Callable[[Any], int]) -> Iterator[int]:
+    """Each request under one and the same seed. A dataset that expects a worker gets one."""
+    settings = {"batch_size": None, "collate_fn": as_is, "num_workers": min(loader.num_workers, 1), "pin_memory": False}
+    sampler = [(0, request) for request in requests]
+    checksums = iter(loader_like(loader, _Batches(loader, checksum), False, None, sampler=sampler, **settings))
+    for _ in requests:
+        with OwnRandomness(0, watched=False):
+            found = next(checksums)
+        yield found
+
+
+def _of_the_only_sample(samples: Any) -> int:
+    return checksum_of(samples[0] if isinstance(samples, list) else samples)  # `__getitems__` may give a batch.
 
 
 def _checksum(sample: object) -> int:

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 from torch.utils.data import DataLoader
 
-from nemo_datastep.feed import fetching, migration, past, source
+from nemo_datastep.feed import fetching, fingerprint, migration, past, source
 from nemo_datastep.feed.loaders import Loader, is_stateful, length_of
 from nemo_datastep.feed.order import Order
 from nemo_datastep.feed.randomness import OwnRandomness, mix
-from nemo_datastep.feed.source import Length, Marks, Shard, State, Turn
+from nemo_datastep.feed.source import Fingerprint, Length, Marks, Shard, State, Turn
 
 KIND = "map-style DataLoader"
 
@@ -140,6 +140,15 @@ class Indexed:
         for number, indices in () if self._has_state else self._compared:
             marks[self.name, "dataset", f"{epoch} {number}"] = fetching.sample_checksum(self._given, indices, reads)
         return marks
+
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        count = length_of(self._given.dataset)
+        if count is None or self._has_state:  # Reading a sample would change that state.
+            return {}
+        of_some = fetching.steady_checksum(self._given, fingerprint.seeded_sample(count))
+        dp_rank = self._shard.rank if self.is_sharded else None
+        name = self.name if dp_rank is None else f"{self.name} of DP rank {dp_rank}"
+        return {name: Fingerprint(count=count, of_some=of_some, of_all=None, dp_rank=dp_rank)}
 
     def close(self) -> None:
         self._coming = self._loader = self._fetched = None

@@ -15,6 +15,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from nemo_datastep import live
 from nemo_datastep.errors import ResumeError
+from nemo_datastep.feed.shielding import is_shielding, shield_this_worker
 from nemo_datastep.topology import Rank
 
 # Users' objects, which have whatever methods they have.
@@ -100,7 +101,9 @@ def loader_like(
             "This StatefulDataLoader has a state loaded, which would be lost: its position is kept by the "
             "StagedLoader or the strategy that reads it. Resume through them, and drop load_state_dict."
         )
-    start = functools.partial(_start_worker, live.current_rank(), loader.worker_init_fn, after_worker_init)
+    start = functools.partial(
+        _start_worker, live.current_rank(), is_shielding(), loader.worker_init_fn, after_worker_init
+    )
     # Not in_order: with batches out of order, peers would differ and a position would mean nothing.
     settings: dict[str, Any] = {
         **{name: getattr(loader, name) for name in _SETTINGS},
@@ -113,9 +116,11 @@ def loader_like(
 
 
 def _start_worker(
-    rank: Rank, users: Callable[[int], None] | None, ours: Callable[[], None] | None, worker: int
+    rank: Rank, is_shielded: bool, users: Callable[[int], None] | None, ours: Callable[[], None] | None, worker: int
 ) -> None:
     live.remain(rank)  # a spawned worker has no process groups to tell it
+    if is_shielded:  # A spawned worker has not inherited that either.
+        shield_this_worker()
     if users is not None:
         users(worker)
     if ours is not None:

@@ -9,12 +9,15 @@ from __future__ import annotations
 import hashlib
 import os
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+
+from nemo_datastep.feed.draws import BeforeDraws
 
 _agreed_seeds: list[int] = []
 
@@ -59,19 +62,20 @@ class HostState:
     def __init__(self) -> None:
         self._python = random.getstate()
         self._numpy: Any = np.random.get_state()
-        self._torch = torch.default_generator.get_state()
+        self.torch = torch.default_generator.get_state()
 
-    def restore(self) -> None:
+    def restore(self, with_torch: bool = True) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
-        torch.default_generator.set_state(self._torch)
+        if with_torch:
+            torch.default_generator.set_state(self.torch)
 
     def same_as(self, other: HostState) -> bool:
         return (
             self._python == other._python
             and self._numpy[2:] == other._numpy[2:]
             and self._numpy[1].tobytes() == other._numpy[1].tobytes()
-            and torch.equal(self._torch, other._torch)
+            and torch.equal(self.torch, other.torch)
         )
 
 
@@ -89,15 +93,60 @@ class OwnRandomness:
         self._own: HostState | None = None
 
     def __enter__(self) -> None:
-        self._outer = HostState()
+        self._outer, self._has_torch = HostState(), not _turn.must_wait
         if self._own is None:
-            seed_host(self.seed)
+            random.seed(self.seed)
+            np.random.seed(self.seed % 2**32)
             self._own = HostState()
-        else:
-            self._own.restore()
+            self._own.torch = torch.Generator().manual_seed(self.seed).get_state()
+        self._own.restore(self._has_torch)
+        if not self._has_torch:
+            _turn.entered.append(self)
 
     def __exit__(self, *_: object) -> None:
         before, self._own = self._own, HostState()
-        self.drew = self.watched and before is not None and not before.same_as(self._own)
+        assert before is not None
+        if not self._has_torch:
+            self._own.torch = before.torch
+            _turn.entered.pop()
+        self.drew = self.watched and not before.same_as(self._own)
         OwnRandomness.draws += self.drew
-        self._outer.restore()
+        self._outer.restore(self._has_torch)
+
+    def take_torchs_generator(self) -> None:
+        assert self._own is not None
+        self._outer.torch, self._has_torch = torch.default_generator.get_state(), True
+        torch.default_generator.set_state(self._own.torch)
+
+
+class _Turn(threading.local):
+    """While this thread must wait for torch's generator, `entered` are the contexts that have gone on without it."""
+
+    def __init__(self) -> None:
+        self.must_wait = False
+        self.entered: list[OwnRandomness] = []
+
+
+_turn = _Turn()
+
+
+@contextmanager
+def drawing_only_after(model_has_run: threading.Event) -> Iterator[None]:
+    """For a thread that reads while a model runs on the CPU, where dropout draws from torch's global generator too.
+
+    The thread leaves that generator alone until the loader first draws from it, and there waits for the model.
+    """
+
+    def wait_for_the_model() -> None:
+        model_has_run.wait()
+        _turn.must_wait = False
+        for randomness in _turn.entered:
+            randomness.take_torchs_generator()
+        _turn.entered.clear()
+
+    _turn.must_wait = True
+    try:
+        with BeforeDraws(wait_for_the_model):
+            yield
+    finally:
+        _turn.must_wait = False

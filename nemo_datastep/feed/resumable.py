@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
+
+import torch.distributed as dist
 
 from nemo_datastep import live
 from nemo_datastep.errors import DataExhausted
 from nemo_datastep.feed.checks import compare_marks
-from nemo_datastep.feed.feed import Feed
+from nemo_datastep.feed.feed import Feed, current
 from nemo_datastep.feed.randomness import run_seed
 from nemo_datastep.feed.source import Shard, State
 from nemo_datastep.feed.world import World, on_every_rank
@@ -23,8 +26,11 @@ class Resumable:
 
     microbatches: int | None = None
     trained: Callable[[], State] | None = None  # set by whoever reads ahead of the training
+    was_given_a_position = False  # by the user, and past the first step
     _feed: Feed | None = None
     _dropped_state: State | None = None
+    _loaded_state: State | None = None  # the last one
+    _is_provisional = False  # The feed was made before the ranks had joined, as if this process were the only one.
 
     def new_feed(self, shard: Shard) -> Feed:
         raise NotImplementedError
@@ -34,15 +40,17 @@ class Resumable:
         if self._feed is None:
             rank = live.current_rank()
             self._feed = self.new_feed(Shard(rank.dp, rank.topology, run_seed()))
+            self._is_provisional = not dist.is_initialized()
         return self._feed
 
     def __iter__(self) -> Iterator[Any]:
         host = live.lightning().reading(self, unless_inside=Feed)
+        self._follow_the_rank()
         if host.dropped_state is not None and host.dropped_state is not self._dropped_state:
-            self.load_state_dict(state := host.dropped_state)
+            self._go_to(state := host.dropped_state)
             self._dropped_state = state
         elif self.trained is not None:
-            self.load_state_dict(self.trained())
+            self._go_to(self.trained())
         feed = self.feed
         if feed.has_epochs and host.evaluates:
             feed.step = 0
@@ -52,6 +60,11 @@ class Resumable:
         world = World(live.current_rank()) if host.is_in_step else None
         read = functools.partial(self._read, feed, host.accumulates)
         while True:
+            if self._is_provisional and dist.is_initialized():
+                self._follow_the_rank()
+            if feed is not self._feed:  # This iterator was begun for another rank.
+                yield from self
+                return
             self.trained = feed.state_dict().copy if host.is_one_ahead and not host.evaluates else None
             batches = read() if world is None else _read_in_step(read, feed, world, host.is_one_ahead)
             if not batches:
@@ -75,16 +88,53 @@ class Resumable:
 
     def state_dict(self) -> State:
         """The position after the last batch that was trained on."""
+        if self._feed is None and self._loaded_state is not None:
+            return self._loaded_state
         return self.trained() if self.trained else self.feed.state_dict()
 
     def load_state_dict(self, state: State) -> None:
         """Go to a saved position. Nothing is built until the next read, and then only the current stage."""
-        self.feed.load_state_dict(state)
-        self.trained = None
+        self._loaded_state = state
+        self.was_given_a_position = bool(current(state)["step"])
+        if self._feed is not None and not self._is_for_this_rank():
+            self._drop_feed()
+        # A stream's state is for one rank of many, so it cannot be judged before they have joined.
+        if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            self._go_to(state)
+        else:
+            self._drop_feed()
+
+    def go_back_to_trained(self) -> None:
+        """For the strategy, as its run ends: what it read ahead has not been trained on."""
+        self._go_to(self.state_dict())
+        self._loaded_state, self._is_provisional, self.was_given_a_position = None, False, False
 
     def close(self) -> None:
         """Release workers and memory. Reading on opens them again."""
-        self.feed.close()
+        if self._feed is not None:
+            self._feed.close()
+
+    def _go_to(self, state: State) -> None:
+        self.feed.load_state_dict(state)
+        self.trained = None
+
+    def _is_for_this_rank(self) -> bool:
+        rank, shard = live.current_rank(), self.feed.shard
+        return (rank.dp, rank.topology) == (shard.rank, shard.topology)
+
+    def _follow_the_rank(self) -> None:
+        """Process groups may have come or changed since the feed was made. What was read before any was only a look."""
+        is_joined = self._is_provisional and dist.is_initialized()
+        if self._feed is not None and self._is_for_this_rank() and not is_joined:
+            return
+        state = self._loaded_state if self._feed is None or self._is_provisional else self.state_dict()
+        self._drop_feed()
+        if state is not None:
+            self._go_to(state)
+
+    def _drop_feed(self) -> None:
+        self.close()
+        self._feed = self.trained = None
 
     def _read(self, feed: Feed, accumulates: int) -> list[object]:
         if not feed.has_epochs and not feed.is_in_stage:
@@ -107,7 +157,7 @@ def _read_in_step(read: Callable[[], list[object]], feed: Feed, world: World, is
         message = (
             f"{feed.describe(step)}: the data ends on some DP ranks and not on others, which stock DDP would wait "
             "for. Stop sooner with max_steps, use repeat=True or a number of batches that the ranks divide, or "
-            "train with MegatronStrategy."
+            "train with MegatronStrategy or FSDP2Strategy."
         )
         refusal = _Refusal(on_every_rank(DataExhausted(message)))
         return [refusal if is_one_ahead else refusal.to()]

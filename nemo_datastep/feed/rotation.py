@@ -6,7 +6,7 @@ import logging
 
 from nemo_datastep.errors import ResumeError
 from nemo_datastep.feed import migration, source
-from nemo_datastep.feed.source import Marks, Shard, Source, State, Turn
+from nemo_datastep.feed.source import Fingerprint, Marks, Shard, Source, State, Turn
 
 KIND = "RoundRobin"
 log = logging.getLogger("nemo_datastep")
@@ -83,6 +83,9 @@ class Rotation:
 
     def marks(self, reads: int) -> Marks:
         return {key: mark for member in self._members for key, mark in member.marks(reads).items()}
+
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        return {name: one for member in self._members for name, one in member.fingerprints().items()}
 
     def close(self) -> None:
         for member in self._members:

@@ -10,12 +10,12 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 from nemo_datastep.errors import ResumeError
 from nemo_datastep.topology import Topology
 
-START_ANEW = "To begin the data anew, pass MegatronStrategy(resume_data=False)."
+START_ANEW = "To begin the data anew, pass resume_data=False to the strategy."
 
 State = dict[str, Any]  # what goes into a checkpoint
 Marks = dict[tuple[str, str, str], int | None]  # checksums by source, "order" or "dataset", and place
@@ -39,6 +39,18 @@ class Shard:
     @property
     def size(self) -> int:
         return self.topology.dp
+
+
+class Fingerprint(TypedDict):
+    """What a dataset holds: its number of samples, and checksums of a seeded few and of all, where those are known.
+
+    dp_rank: of the rank whose own the dataset is, if it is sharded already.
+    """
+
+    count: int
+    of_some: int | None
+    of_all: int | None
+    dp_rank: int | None
 
 
 class Turn(NamedTuple):
@@ -114,6 +126,9 @@ class Source(Protocol):
 
     def marks(self, reads: int) -> Marks:
         """What all DP ranks must have alike. A sample has no checksum if it changes within `reads` reads."""
+
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        """By name, of the datasets in it that can be read by index. It may read samples, in the main thread."""
 
     def close(self) -> None:
         """Let go of workers and buffers."""

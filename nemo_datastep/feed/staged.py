@@ -49,7 +49,7 @@ class StagedLoader(Resumable):
     A stage is built when it starts and released when it ends. A loader or function that serves several
     stages goes on where it stopped. Iteration ends when the last stage does; an earlier stage that
     runs dry raises `DataExhausted`. Alone, a step is `microbatches` batches (default 1). Under
-    `MegatronStrategy`, give that number to the strategy.
+    one of our strategies, give that number to the strategy.
     """
 
     def __init__(self, stages: list[DataStage], microbatches: int | None = None) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -16,8 +17,9 @@ import torch
 from torch import Tensor
 
 from nemo_datastep.errors import BatchError, DataExhausted
+from nemo_datastep.feed.draws import BeforeDraws
 from nemo_datastep.feed.feed import Feed
-from nemo_datastep.feed.randomness import HostState, OwnRandomness
+from nemo_datastep.feed.randomness import HostState, OwnRandomness, drawing_only_after
 from nemo_datastep.feed.source import NeedsMainThread, PackedStep, State, Turn, this_thread
 from nemo_datastep.step import tree
 
@@ -73,11 +75,16 @@ class Ramp:
 
 
 class StepReader:
-    """`waiting` are the steps that have been read and not yet used. The first is the one that is due."""
+    """`waiting` are the steps that have been read and not yet used. The first is the one that is due.
 
-    def __init__(self, feed: Feed, ramp: Ramp, skipped: Container[int], prefetch: bool, reuse: bool) -> None:
+    model_is_on_host: so it draws its random numbers from the same generator as a loader does.
+    """
+
+    def __init__(
+        self, feed: Feed, ramp: Ramp, skipped: Container[int], prefetch: bool, reuse: bool, model_is_on_host: bool
+    ) -> None:
         self.feed, self.ramp, self._skipped = feed, ramp, skipped
-        self._prefetch, self.reuses = prefetch, reuse
+        self._prefetch, self.reuses, self._model_is_on_host = prefetch, reuse, model_is_on_host
         self.waiting: deque[TrainStep] = deque()
         self.waited_seconds = 0.0
         self._example: tuple[object, ...] = ()
@@ -86,13 +93,16 @@ class StepReader:
 
     def peek(self, index: int) -> TrainStep:
         started = time.perf_counter()
+        # Comparing the generator's states would miss a loader that draws inside fork_rng.
+        is_watched = self._prefetch and self._model_is_on_host and self._quiet_steps < _WATCHED_STEPS
         while len(self.waiting) <= index:
-            self.waiting.append(self._read())
+            with BeforeDraws(self._stop_reading_ahead) if is_watched else nullcontext():
+                self.waiting.append(self._read())
         self.waited_seconds += time.perf_counter() - started
         return self.waiting[index]
 
     @contextmanager
-    def reading_ahead(self, steps_left: float, prepare: Callable[[TrainStep], None]) -> Iterator[None]:
+    def reading_ahead(self, steps_left: float, prepare: Callable[[TrainStep], None] | None) -> Iterator[None]:
         """While the body computes, read one more step and `prepare` the next in the background.
 
         The global random generators are shared by all threads. So the first steps are watched, and from
@@ -101,12 +111,15 @@ class StepReader:
         if not self._prefetch:
             yield
             return
-        before, work = HostState(), None
+        before, work, model_has_run = HostState(), None, threading.Event()
         if self._quiet_steps >= _WATCHED_STEPS and OwnRandomness.draws == self._draws:
             self._thread = self._thread or ThreadPoolExecutor(1, thread_name_prefix="nemo_datastep.prefetch")
             gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-            work = self._thread.submit(self._work_ahead, steps_left, prepare, gpu)
-        yield
+            work = self._thread.submit(self._work_ahead, steps_left, prepare, gpu, model_has_run)
+        try:
+            yield
+        finally:
+            model_has_run.set()
         if work is not None:
             computed = time.perf_counter()
             work.result()
@@ -121,14 +134,24 @@ class StepReader:
         self.waiting.clear()
         self.feed.close()
 
-    def _work_ahead(self, steps_left: float, prepare: Callable[[TrainStep], None], gpu: int | None) -> None:
+    def _stop_reading_ahead(self) -> None:
+        self._prefetch = False
+
+    def _work_ahead(
+        self,
+        steps_left: float,
+        prepare: Callable[[TrainStep], None] | None,
+        gpu: int | None,
+        model_has_run: threading.Event,
+    ) -> None:
         if gpu is not None and torch.cuda.is_available():
             torch.cuda.set_device(gpu)  # a new thread starts on GPU 0
         this_thread.reads_ahead = True
         if len(self.waiting) < min(_STEPS_AHEAD, steps_left) and all(step.batches for step in self.waiting):
-            with suppress(NeedsMainThread):
+            turn = drawing_only_after(model_has_run) if self._model_is_on_host else nullcontext()
+            with suppress(NeedsMainThread), turn:
                 self.waiting.append(self._read())
-        if self.waiting:
+        if self.waiting and prepare is not None:
             prepare(self.waiting[0])
 
     def _read(self) -> TrainStep:
@@ -149,7 +172,7 @@ class StepReader:
             raise
         except Exception as error:
             if getattr(this_thread, "reads_ahead", False) and hasattr(error, "add_note"):
-                error.add_note("The loader ran in a background thread; MegatronStrategy(prefetch=False) has none.")
+                error.add_note("The loader ran in a background thread; a strategy with prefetch=False has none.")
             return TrainStep(number, error=error)
         self._example = batches if self.reuses and not is_skipped else self._example
         return TrainStep(number, batches, position, None, ran_dry, is_skipped, feed.repeated_at == number, feed.packed)

@@ -20,7 +20,7 @@ from nemo_datastep.feed import loaders, migration, past, source
 from nemo_datastep.feed.checks import fingerprints
 from nemo_datastep.feed.loaders import Loader, is_stateful
 from nemo_datastep.feed.randomness import HostState, OwnRandomness, mix
-from nemo_datastep.feed.source import Length, Marks, Shard, State, Turn
+from nemo_datastep.feed.source import Fingerprint, Length, Marks, Shard, State, Turn
 from nemo_datastep.feed.world import heartbeat, is_first_process
 from nemo_datastep.step import tree
 
@@ -137,6 +137,9 @@ class Stream:
 
     def marks(self, reads: int) -> Marks:
         return {}
+
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        return {}  # It is known by the first batch of an epoch, since looking at any other would use it up.
 
     def close(self) -> None:
         self._loader, self._iterator, self._in_place = None, None, False

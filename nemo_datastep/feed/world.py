@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,7 +20,8 @@ from nemo_datastep.topology import Rank
 T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)
 
-_SHARED_ERRORS = (errors.BatchError, errors.DataExhausted, errors.LayoutError, errors.ResumeError)
+_HOST = torch.device("cpu")
+_SHARED_ERRORS = (errors.BatchError, errors.DataExhausted, errors.LayoutError, errors.ResumeError, OSError)
 _SECONDS_BETWEEN_HEARTBEATS = 0.5
 _gloo_groups: dict[object, dist.ProcessGroup] = {}
 _arrivals: Counter[str] = Counter()
@@ -34,6 +35,7 @@ class World:
         self.rank, self._group, self._heartbeat_at = rank, _host_group(timeout), 0.0
         self.speaks_for_replica = rank.tp == rank.cp == rank.pp == 0
         self.is_first = self.speaks_for_replica and rank.dp == 0
+        self._dp_peers: list[int] = []
 
     def largest(self, *numbers: int) -> list[int]:
         if self._group is None:
@@ -55,6 +57,23 @@ class World:
         values = [value] * self._group.size() if self._group.rank() == 0 else None
         dist.gather_object(value, values, 0, self._group)
         return values or []
+
+    def send(self, value: object, process: int) -> None:
+        dist.send_object_list([value], process, self._group, device=_HOST)
+
+    def receive(self, process: int) -> Any:
+        received: list[Any] = [None]
+        dist.recv_object_list(received, process, self._group, device=_HOST)
+        return received[0]
+
+    def dp_peers(self) -> list[int]:
+        """The processes that differ from this one in their DP rank alone, in its order. All ranks must call."""
+        if not self._dp_peers:
+            own = self.rank.tp, self.rank.pp, self.rank.cp
+            places = enumerate(self.gather((own, self.rank.dp)))
+            by_dp = {dp: process for process, (place, dp) in places if place == own}
+            self._dp_peers = [by_dp[dp] for dp in sorted(by_dp)]
+        return self._dp_peers
 
     def agree(self, error: Exception | None, *numbers: int) -> list[int]:
         """The largest of each number. If any rank has an error, every rank raises instead."""

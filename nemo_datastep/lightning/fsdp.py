@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.optim import Optimizer
 
-from nemo_datastep import live
+from nemo_datastep.checkpoints.files import Checkpoint
+from nemo_datastep.checkpoints.matching import Settings
 from nemo_datastep.feed.checks import Checks
 from nemo_datastep.feed.world import World
+from nemo_datastep.fsdp import groups, shards, unsaved
 from nemo_datastep.fsdp.backend import Accumulation
-from nemo_datastep.lightning import internals, options, resuming
+from nemo_datastep.fsdp.precision import USE_BF16
+from nemo_datastep.lightning import internals, options
 from nemo_datastep.lightning.stepping import StepStrategy
 from nemo_datastep.running.processes import TIMEOUT
 from nemo_datastep.step.data_step import cuts
 from nemo_datastep.topology import Topology
+
+_AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class FSDP2Strategy(StepStrategy, ModelParallelStrategy):
@@ -33,6 +39,8 @@ class FSDP2Strategy(StepStrategy, ModelParallelStrategy):
     The module calls `fully_shard` in `configure_model`, with `self.device_mesh["data_parallel"]`, which holds all
     ranks. Its `training_step(batch)` gets this rank's share of each microbatch, and returns (sum, count).
     """
+
+    name = "FSDP2Strategy"
 
     def __init__(
         self,
@@ -50,18 +58,38 @@ class FSDP2Strategy(StepStrategy, ModelParallelStrategy):
         self.configure(Topology(cp=cp), dp, microbatches, skip_steps, checks, prefetch, resume_data, False, timeout)
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
 
-    def join(self) -> World:
-        internals.shard_over_all_ranks(self)
-        ModelParallelStrategy.setup_environment(self)
-        shape = self.topology.dp, self.topology.cp
-        mesh = init_device_mesh(self.root_device.type, shape, mesh_dim_names=("dp", "cp"))
-        live.use_mesh(mesh)
-        self._active.callback(live.use_mesh, None)
-        return World(live.current_rank(), self.timeout)
+    # Processes and the model
 
-    def setup(self, trainer: pl.Trainer) -> None:
-        super().setup(trainer)
-        self.run_steps_on(Accumulation(self._module, cuts(options.data_step_of(self._module))))
+    def join(self) -> World:
+        if (precision := self.precision_plugin.precision) in ("bf16-true", "16-true"):
+            raise ValueError(
+                f"FSDP2Strategy does not support precision='{precision}', which rounds the master weights and RoPE's "
+                f"frequencies. {USE_BF16}"
+            )
+        internals.join_for_fsdp2(self, lambda: groups.mesh_of_all_ranks(self.root_device.type))
+        trainer = self._module.trainer
+        rank = self._active.enter_context(groups.laid_out(self.topology, self.timeout, lambda: trainer.interrupted))
+        return World(rank, self.timeout)
+
+    def model_setting(self) -> object:
+        return self.name, dist.group.WORLD  # It is sharded over all ranks, at any CP size.
+
+    def set_up_model(self, trainer: pl.Trainer) -> None:
+        module, is_fitting = self._module, trainer.state.fn == TrainerFn.FITTING
+        unsaved.check_meta_tensors(module, is_resumed=bool(trainer.ckpt_path))
+        ModelParallelStrategy.setup(self, trainer)
+        self.model_settings()  # It notes the buffers as they were built.
+        backend = Accumulation(module, cuts(options.data_step_of(module)))
+        if is_fitting:
+            backend.begin_training(_AUTOCAST_DTYPES.get(self.precision_plugin.precision))
+        elif trainer.ckpt_path:
+            self._load_weights()
+        self.run_steps_on(backend)
+
+    def stepped_tensors(self) -> Mapping[Tensor, Tensor]:
+        return {parameter: parameter for group in self.optimizers[0].param_groups for parameter in group["params"]}
+
+    # Steps
 
     def forward_context(self) -> AbstractContextManager[object]:
         return self.precision_plugin.forward_context()
@@ -82,17 +110,59 @@ class FSDP2Strategy(StepStrategy, ModelParallelStrategy):
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], object], *_: object, **__: object) -> object:
         loss = internals.run_closure(self.precision_plugin, self._module, optimizer, closure)
-        optimizer.step() if self._steps.allows_update() else internals.note_update(optimizer)
+        if self.allows_update():
+            optimizer.step()
+        else:
+            internals.note_update(optimizer)
         return loss
 
-    def write_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path) -> None:
-        with self._world.together():
-            resuming.check_weights(self._module.named_parameters(), filepath)
-        checkpoint[resuming.KEY] = resuming.gathered(self.progress, self.metrics, self._world)
-        ModelParallelStrategy.save_checkpoint(self, checkpoint, filepath)
+    # Checkpoints
 
-    def load_checkpoint(self, checkpoint_path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint = super().load_checkpoint(checkpoint_path, *args, **kwargs)
-        if self._module.trainer.state.fn == TrainerFn.FITTING:
-            self.resume_from(resuming.upgraded(checkpoint, os.fspath(checkpoint_path)))
-        return checkpoint
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return False  # After it, Lightning would not pass `weights_only` on. The tensors still load after it.
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    def named_weights(self) -> Iterable[tuple[str, Tensor]]:
+        return self._module.named_parameters()
+
+    def model_settings(self) -> Settings:
+        return unsaved.settings_of(self._module)
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return {}  # It goes into the shards.
+
+    def write_shards(self, checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+        has_optimizer = bool(checkpoint.get("optimizer_states"))
+        optimizer = shards.optimizer_state(self._module, self.optimizers[0]) if has_optimizer else None
+        shards.save(folder, checkpoint["state_dict"], optimizer)
+        return {key: value for key, value in checkpoint.items() if key != "state_dict"}
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """The weights load as late as under Lightning's own strategy, so that no hook initialises them afterwards."""
+        self.check_shards()
+        if self._saved.shards is not None and shards.has_optimizer(self._saved.metadata()):
+            # Lightning resumes only a checkpoint with this key, which its own sharded ones lack.
+            self._saved.checkpoint.setdefault("optimizer_states", [{}])
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        self._load_weights()
+        if (folder := self._saved.shards) is None:
+            shards.load_whole_optimizer(checkpoint["optimizer_states"][0], self._module, self.optimizers[0])
+        else:
+            shards.load_optimizer(folder, self._saved.metadata(), self._module, self.optimizers[0])
+
+    def _load_weights(self) -> None:
+        saved, module = self._saved, self._module
+        wanted = shards.shapes_of(get_model_state_dict(module))
+        if saved.shards is None:
+            weights = saved.checkpoint["state_dict"]
+            self.check_same_model(shards.shapes_of(weights), wanted, module.strict_loading)
+            shards.load_whole_weights(weights, module)
+        else:
+            metadata = saved.metadata()
+            self.check_same_model(shards.saved_shapes(metadata), wanted, module.strict_loading)
+            shards.load_weights(saved.shards, metadata, module)

@@ -11,7 +11,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from traceback import walk_stack
+from traceback import walk_stack, walk_tb
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest.mock import patch
@@ -20,9 +20,11 @@ import torch
 from torch.utils.data import get_worker_info
 
 from nemo_datastep import live
-from nemo_datastep.feed.world import on_every_rank
+from nemo_datastep.errors import DataEnded
 
 if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
     from nemo_datastep.lightning.stepping import StepStrategy
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -30,6 +32,7 @@ PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 # Lightning's objects, of which this file uses more than their types show.
 Trainer = Any
 Private = Any
+Handler = Callable[[int, object], None]
 
 
 # Stock Lightning
@@ -138,8 +141,10 @@ def join_processes(strategy: Private) -> None:
     _init_dist_connection(strategy.cluster_environment, strategy.process_group_backend, timeout=strategy._timeout)
 
 
-def shard_over_all_ranks(strategy: Private) -> None:
-    strategy._data_parallel_size = strategy.world_size
+def join_for_fsdp2(strategy: Private, make_mesh: Callable[[], DeviceMesh]) -> None:
+    """As `ModelParallelStrategy.setup_environment` does, which would make new groups for every run."""
+    strategy._setup_distributed()
+    strategy._device_mesh = strategy.lightning_module._device_mesh = make_mesh()
 
 
 def turn_off_sampler(trainer: Trainer) -> bool:
@@ -160,6 +165,10 @@ def _evaluation_loops(trainer: Trainer) -> list[Private]:
     return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
 
 
+def reloads_loaders(trainer: Trainer) -> bool:
+    return bool(trainer.reload_dataloaders_every_n_epochs)
+
+
 def syncs_batch_norm(trainer: Trainer) -> bool:
     return bool(trainer.strategy._layer_sync)
 
@@ -177,14 +186,31 @@ def default_dtype(dtype: torch.dtype) -> AbstractContextManager[None]:
 # The loops
 
 
-def drive_training(trainer: Trainer, begin_epoch: Callable[[], None], passes_step: Callable[[], bool]) -> None:
-    """Call `begin_epoch` before an epoch's hooks. A step for which `passes_step` is true is only counted."""
+def drive_training(
+    trainer: Trainer,
+    begin_epoch: Callable[[], None],
+    passes_step: Callable[[], bool],
+    end_step: Callable[[bool], None],
+    agree_on_stopping: Callable[[], None],
+) -> None:
+    """Have Lightning's loops call these.
+
+    begin_epoch: before an epoch's hooks.
+    passes_step: before a step, which is only counted if it returns true.
+    end_step: after a step's hooks, with whether the next step follows with no hook in between.
+    agree_on_stopping: after the hooks at an epoch's start and end.
+    """
     fit, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
 
     def on_advance_start() -> None:
         fit.setup_data()
         begin_epoch()
-        type(fit).on_advance_start(fit)
+        _call_unchanged(fit, "on_advance_start")
+        agree_on_stopping()
+
+    def on_advance_end() -> None:
+        _call_unchanged(fit, "on_advance_end")
+        agree_on_stopping()
 
     def advance(fetcher: Private) -> None:
         loop._batches_that_stepped = trainer.global_step  # loggers get it as `step`, and it can slip on a resume
@@ -194,10 +220,34 @@ def drive_training(trainer: Trainer, begin_epoch: Callable[[], None], passes_ste
             return
         length = None if fit.max_batches == float("inf") else fit.max_batches
         fetcher.done, fetcher.fetched, fetcher.length = False, loop.batch_progress.current.ready, length
-        type(loop).advance(loop, fetcher)
+        _call_unchanged(loop, "advance", fetcher)
+        # This rank's wish to stop would make a validation due, and the other ranks do not know of it yet.
+        wants_to_stop, trainer.should_stop = trainer.should_stop, False
+        next_step_follows = not loop._is_training_done and not loop._should_check_val_fx(fetcher)
+        trainer.should_stop = wants_to_stop
+        end_step(next_step_follows)
 
-    vars(fit).update(on_advance_start=on_advance_start)
+    vars(fit).update(on_advance_start=on_advance_start, on_advance_end=on_advance_end)
     vars(loop).update(advance=advance, _broadcast_sigterm_tensor=lambda: None)
+    loop.on_advance_end = functools.partial(_call_unchanged, loop, "on_advance_end")
+
+
+def watch_evaluations(trainer: Trainer) -> None:
+    """Raise where a hook's `StopIteration` would end an evaluation early."""
+    for loop in _evaluation_loops(trainer):
+        step = "_predict_step" if loop is trainer.predict_loop else "_evaluation_step"
+        setattr(loop, step, functools.partial(_call_unchanged, loop, step))
+
+
+def _call_unchanged(loop: Private, method: str, *args: object) -> None:
+    """Call Lightning's own method. Its loops take any `StopIteration` for the end of the data, also one of a hook."""
+    try:
+        getattr(type(loop), method)(loop, *args)
+    except StopIteration as stop:
+        *_, (raising_frame, _) = walk_tb(stop.__traceback__)
+        if isinstance(stop, DataEnded) or raising_frame.f_globals["__name__"].startswith(PACKAGES):
+            raise
+        raise RuntimeError("A hook raised StopIteration. To end the run, set trainer.should_stop = True.") from stop
 
 
 def _count_step(loop: Private) -> None:
@@ -283,6 +333,22 @@ def flatten_predictions(trainer: Trainer) -> None:
         outputs[:] = [output for step in outputs for output in step]
 
 
+def batches_begun(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_progress.total.ready
+
+
+def batches_processed(trainer: Trainer) -> int:
+    """A step counts here once its update has been made and counted."""
+    return trainer.fit_loop.epoch_loop.batch_progress.total.processed
+
+
+def go_back_to(trainer: Trainer, step: int, epoch: int, steps_in_epoch: int) -> None:
+    """Set the live counters as a resume from that place would."""
+    loop = trainer.fit_loop.state_dict()
+    set_counters({"loops": {"fit_loop": loop}}, step, epoch, steps_in_epoch)
+    trainer.fit_loop.load_state_dict(loop)
+
+
 def set_counters(checkpoint: Private, step: int, epoch: int, steps_in_epoch: int) -> None:
     """Lightning's depend on the hook that saved them: a run that max_steps stopped records its epoch as finished."""
 
@@ -299,23 +365,25 @@ def set_counters(checkpoint: Private, step: int, epoch: int, steps_in_epoch: int
     loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step
 
 
-class Signals:
-    """Lightning acts inside its handlers, on one rank and in mid-step. These only take note."""
+# Signals
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._connector, self.pending = trainer._signal_connector, [0, 0]  # the numbers of a requeue and a SIGTERM
-        vars(self._connector).update(
-            _slurm_sigusr_handler_fn=lambda number, _: self.pending.__setitem__(0, number),
-            _sigterm_notifier_fn=lambda number, _: self.pending.__setitem__(1, number),
-        )
 
-    def act(self, requeue: int, terminate: int) -> None:
-        """Call between steps, with what the ranks have agreed on."""
-        from lightning.pytorch.utilities.exceptions import SIGTERMException
+def take_over_signals(trainer: Trainer, on_requeue: Handler, on_sigterm: Handler, then: Callable[[], None]) -> None:
+    """Have Lightning register these handlers in place of its own, and call `then` when it has."""
+    connector = trainer._signal_connector
 
-        if requeue:
-            type(self._connector)._slurm_sigusr_handler_fn(self._connector, requeue, None)
-            self.pending[0] = 0  # only now, since its copies may reach the other ranks a little later
-        if terminate:
-            self._connector.received_sigterm = True
-            raise on_every_rank(SIGTERMException())
+    def register() -> None:
+        type(connector).register_signal_handlers(connector)
+        then()
+
+    vars(connector).update(
+        _slurm_sigusr_handler_fn=on_requeue, _sigterm_notifier_fn=on_sigterm, register_signal_handlers=register
+    )
+
+
+def save_and_requeue(trainer: Trainer, number: int) -> None:
+    type(trainer._signal_connector)._slurm_sigusr_handler_fn(trainer._signal_connector, number, None)
+
+
+def note_sigterm(trainer: Trainer) -> None:
+    trainer._signal_connector.received_sigterm = True

@@ -11,10 +11,11 @@ from typing import Any
 
 import lightning.pytorch as pl
 
-from nemo_datastep.errors import DataExhausted
+from nemo_datastep.errors import DataExhausted, ResumeError
 from nemo_datastep.feed.building import MakesSource, cannot_restart, leaves_of
 from nemo_datastep.feed.feed import Feed, Stage, total
 from nemo_datastep.feed.loaders import Loader
+from nemo_datastep.feed.resumable import Resumable
 from nemo_datastep.feed.source import Length, Shard, State
 from nemo_datastep.feed.staged import StagedLoader
 from nemo_datastep.feed.steps import Ramp, StepReader, TrainStep
@@ -44,6 +45,7 @@ class StepLoader:
         self._steps: int | None = None  # of this epoch
         self._has_more, self._started_at, self.is_used = True, -1, False
         self._kept: list[TrainStep] = []  # what the sanity check took from an iterator
+        self.shown: list[object] | None = None  # the due step's batches, as hooks and callbacks got them
 
     @property
     def dataset(self) -> Any:
@@ -151,6 +153,11 @@ def training_feed(loader: Loader, at: Progress, shard: Shard, microbatches: obje
             f"The strategy has microbatches={microbatches}, but a PackedLoader plans each step's number itself. Leave "
             "it out there, or fix the number with PackedLoader(microbatches=...)."
         )
+    if isinstance(loader, Resumable) and loader.was_given_a_position and state is None and not at.step:
+        raise ResumeError(
+            f"This {type(loader).__name__} has a state loaded, which would be lost: under this strategy the position "
+            "comes with the checkpoint. Resume with ckpt_path, and drop load_state_dict."
+        )
     if isinstance(loader, StagedLoader):
         if loader.microbatches not in (None, microbatches):
             raise ValueError(
@@ -175,6 +182,7 @@ class TrainLoader(StepLoader):
     def __init__(self, loader: Loader, reader: StepReader, world: World, trainer: pl.Trainer, at: Progress) -> None:
         super().__init__(loader, reader, world, trainer)
         self._before = self._after = at  # the step that was last taken
+        self.unread: list[TrainStep] = []  # what had been read ahead when it was closed
         self._epoch = at.epoch if at.steps_in_epoch else None
         self.steps_in_epoch, limit = at.steps_in_epoch, trainer.limit_train_batches
         self._limit = limit if isinstance(limit, int) else math.inf  # in steps of this epoch
@@ -280,9 +288,10 @@ class TrainLoader(StepLoader):
         return int(min(steps, most))
 
     def close(self) -> None:
+        self.unread += self.reader.waiting
         self.reader.close()
         if isinstance(self.loader, StagedLoader):
-            self.loader.load_state_dict(self.loader.state_dict())  # what was read ahead has not been trained on
+            self.loader.go_back_to_trained()
 
     def _steps_of(self, microbatches: int, first_step: int) -> int:
         """Of a whole epoch, within its limit."""

@@ -103,3 +103,10 @@ def hooks_see_gradients(module: pl.LightningModule) -> bool:
     """Whether the user's code runs between the backward pass and the update."""
     owners = [module, *module.trainer.callbacks]  # type: ignore[attr-defined]
     return any(hasattr(owner, hook) and is_overridden(hook, owner) for owner in owners for hook in _GRADIENT_HOOKS)
+
+
+def hooks_see_batches(module: pl.LightningModule, hook: str) -> bool:
+    """Whether the user's code gets a step's batches in `hook`, and so may change them. Lightning's own does not."""
+    owners = [module, *module.trainer.callbacks]  # type: ignore[attr-defined]
+    homes = (getattr(getattr(owner, hook), "__module__", None) or "" for owner in owners)
+    return not all(home.startswith(internals.PACKAGES) for home in homes)

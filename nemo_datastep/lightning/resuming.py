@@ -1,62 +1,98 @@
-"""What the strategies add to Lightning's checkpoint, so that the data resumes."""
+"""Where the data goes on: after a checkpoint, and when the same Trainer fits again."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+import logging
+from dataclasses import replace
+from typing import NamedTuple
 
+import lightning.pytorch as pl
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
+from nemo_datastep.checkpoints.files import KEY, Checkpoint
 from nemo_datastep.errors import ResumeError
-from nemo_datastep.feed.feed import merged
+from nemo_datastep.feed import fingerprint
+from nemo_datastep.feed.building import cannot_restart
+from nemo_datastep.feed.feed import Feed, current, merged
+from nemo_datastep.feed.loaders import Loader
+from nemo_datastep.feed.source import Shard
+from nemo_datastep.feed.staged import StagedLoader
+from nemo_datastep.feed.steps import TrainStep
 from nemo_datastep.feed.world import World
 from nemo_datastep.lightning import internals
-from nemo_datastep.lightning.loader import Progress
+from nemo_datastep.lightning.loader import Progress, TrainLoader, training_feed
 
-FORMAT_VERSION = 2
-KEY = "nemo_datastep"
-
-Checkpoint = dict[str, Any]
-
-
-def check_weights(weights: Iterable[tuple[str, Tensor]], path: str | Path) -> None:
-    for name, weight in weights:
-        if not (weight.to_local() if isinstance(weight, DTensor) else weight).isfinite().all():
-            raise RuntimeError(f"The weight '{name}' is not finite, so {path} is not saved.")
+log = logging.getLogger("nemo_datastep")
 
 
 def gathered(progress: Progress | None, metrics: dict[str, Tensor], world: World) -> Checkpoint:
-    """What goes under `KEY`. It is whole on rank 0."""
+    """The run's part of what goes under `KEY`. It is whole on rank 0."""
     own = progress.feed if progress and world.speaks_for_replica else None
     feeds = [feed for feed in world.gather_on_first(own) if feed is not None]
     return {
-        "version": FORMAT_VERSION,
         "metrics": {name: value.cpu() for name, value in metrics.items() if isinstance(value, Tensor)},
         "data": progress and {**vars(progress), "feed": merged(feeds) if feeds else None},
     }
-
-
-def upgraded(checkpoint: Checkpoint, path: str | Path) -> Checkpoint:
-    extra = checkpoint.setdefault(KEY, {"version": FORMAT_VERSION, "metrics": {}, "data": None})
-    if extra["version"] not in (1, FORMAT_VERSION):
-        raise ResumeError(
-            f"{path} has format version {extra['version']!r}, and this nemo_datastep reads versions up to "
-            f"{FORMAT_VERSION}. Load it with the release that wrote it, or a later one."
-        )
-    if extra["version"] == 1:  # it has no sums or metrics, and a list of the DP ranks' states
-        extra |= {"sums": {}, "metrics": {}}
-        if data := extra["data"]:
-            data["feed"] = merged(data["feed"]) if data["feed"] else None
-    return checkpoint
 
 
 def resume_progress(checkpoint: Checkpoint, dp_rank: int, resume_data: bool) -> Progress:
     """Where the data stands, with Lightning's loop counters in `checkpoint` set to match."""
     data = checkpoint[KEY]["data"] or {"epoch": checkpoint["epoch"], "feed": None}
     if (feed := data["feed"] if resume_data else None) and dp_rank:
-        feed = feed | {"consumed": {}}  # the ranks' counts are added up
+        # The ranks' counts are added up, and data that all ranks divide is the first rank's to recognise.
+        feed = current(feed)
+        feed = feed | {"consumed": {}, "fingerprints": fingerprint.of_own_data(feed["fingerprints"])}
     progress = Progress(checkpoint["global_step"], data["epoch"], data["steps_in_epoch"] if feed else 0, feed)
     internals.set_counters(checkpoint, progress.step, progress.epoch, progress.steps_in_epoch)
     return progress
+
+
+def for_any_data(at: Progress) -> Progress:
+    return at if at.feed is None else replace(at, feed=current(at.feed) | {"fingerprints": {}})
+
+
+class GoingOn(NamedTuple):
+    """The feed stands after `unread`, the steps that the fit before had read and not trained on."""
+
+    at: Progress
+    feed: Feed
+    unread: list[TrainStep]
+
+
+def after_earlier_fit(
+    earlier: TrainLoader, loader: Loader, shard: Shard, microbatches: object, world: World, trainer: pl.Trainer
+) -> GoingOn | None:
+    """Where the Trainer's last fit stopped, with Lightning's counters set to match. `None` if this is other data."""
+    at, is_same_object = earlier.progress, loader is earlier.loader
+    if at.step != trainer.global_step:
+        return None
+    if earlier.feed.has_epochs and not at.steps_in_epoch:
+        at = replace(at, feed=None)  # Any data may begin the next epoch.
+    if cannot_restart(loader):  # It cannot go back over what was read ahead, or be looked at and put back.
+        going_on = GoingOn(at, earlier.feed, earlier.unread) if is_same_object else None
+    else:
+        try:
+            going_on = GoingOn(at, _opened_feed(loader, at, shard, microbatches, world), [])
+        except ResumeError:
+            if is_same_object and isinstance(loader, StagedLoader):
+                raise
+            going_on = None
+    if going_on is not None:
+        internals.go_back_to(trainer, at.step, at.epoch, at.steps_in_epoch)
+    elif world.is_first:
+        log.info("This is not the data that the last fit stopped in, so it is read from its beginning.")
+    return going_on
+
+
+def _opened_feed(loader: Loader, at: Progress, shard: Shard, microbatches: object, world: World) -> Feed:
+    """Opening it finds out whether the position fits. A stream may be read forward for that, which takes long."""
+    error = None
+    with world.patiently():
+        try:
+            feed = training_feed(loader, at, shard, microbatches)
+            if at.feed is not None:
+                feed.open()
+        except Exception as raised:
+            error = raised
+    world.agree(error)
+    return feed

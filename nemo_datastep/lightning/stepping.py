@@ -5,18 +5,19 @@ from __future__ import annotations
 import logging
 import signal
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor, nn
 
+from nemo_datastep.checkpoints.files import KEY, Checkpoint
 from nemo_datastep.feed.checks import Checks
 from nemo_datastep.feed.feed import Feed, Stage
 from nemo_datastep.feed.loaders import Loader
@@ -25,22 +26,21 @@ from nemo_datastep.feed.source import Shard
 from nemo_datastep.feed.staged import StagedLoader
 from nemo_datastep.feed.steps import Ramp, StepReader
 from nemo_datastep.feed.world import World
-from nemo_datastep.lightning import internals, options, resuming
+from nemo_datastep.lightning import internals, keeping, options, resuming
 from nemo_datastep.lightning.loader import Progress, StepLoader, TrainLoader, training_feed
+from nemo_datastep.lightning.saving import SavingStrategy
+from nemo_datastep.lightning.signals import Signals
 from nemo_datastep.lightning.steps import Steps
 from nemo_datastep.running.backend import Backend
 from nemo_datastep.running.processes import fit_topology
 from nemo_datastep.running.runner import Runner
 from nemo_datastep.topology import Topology
 
-T = TypeVar("T")
-
-SECONDS_TO_MEET_AFTER_AN_ERROR = 10.0
 log = logging.getLogger("nemo_datastep")
 
 
-class StepStrategy(ParallelStrategy):
-    """It goes before one of Lightning's strategies. A subclass joins the ranks, and gives the model's backend."""
+class StepStrategy(SavingStrategy):
+    """It goes before one of Lightning's strategies. A subclass joins the ranks, and sets the model up."""
 
     def configure(
         self,
@@ -62,15 +62,12 @@ class StepStrategy(ParallelStrategy):
         self.train_loader: TrainLoader | None = None
         self._active = ExitStack()
         self._divides: bool | None = None
-        self._is_alone: bool | None = None
         self._resumed: Progress | None = None
+        self._earlier_fit: TrainLoader | None = None
+        self._optimization: keeping.Optimization | None = None
+        self._kept_before: dict[str, nn.Module] = {}
+        self._has_lost_its_model = False
         self._saved_metrics: dict[str, torch.Tensor] = {}
-
-    @property
-    def _module(self) -> pl.LightningModule:
-        if self.lightning_module is None:
-            raise RuntimeError("The strategy has no module yet.")
-        return self.lightning_module
 
     # Processes
 
@@ -90,9 +87,11 @@ class StepStrategy(ParallelStrategy):
             self._divides = internals.turn_off_sampler(trainer)
         internals.forget_loaders(trainer)
         internals.stop_prefetching(trainer)
+        internals.watch_evaluations(trainer)
         self._resumed = self._is_alone = None
         if trainer.state.fn == TrainerFn.FITTING:
-            self.train_loader = None
+            self._earlier_fit, self.train_loader = self.train_loader, None
+            self._last_updated_batch = None
         self._active.enter_context(torch.random.fork_rng(devices=[]))  # steps reseed it, which must not outlast the run
         # Lightning's own use of torch, which a user can do nothing about, and hears from every rank.
         warnings.filterwarnings("ignore", message=".*LeafSpec.* is deprecated", module=r"lightning\.")
@@ -110,12 +109,60 @@ class StepStrategy(ParallelStrategy):
             message = "reuse_example_batch=True: every step sees the same batch, so nothing is being learned."
             warnings.warn(message, stacklevel=2)
 
+    # The model
+
+    def model_setting(self) -> object:
+        """All that a model is built for. A later run with an equal value can use the same model."""
+        raise NotImplementedError
+
+    def set_up_model(self, trainer: pl.Trainer) -> None:
+        """Make the optimizers if the trainer is fitting, and call `run_steps_on`."""
+        raise NotImplementedError
+
+    def stepped_tensors(self) -> Mapping[Tensor, Tensor]:
+        raise NotImplementedError
+
+    @contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        """Lightning calls `configure_model` inside this."""
+        self._kept_before = keeping.kept_children(self._module)
+        self._has_lost_its_model = keeping.has_lost_its_model(self._module)
+        with keeping.without_rebuilding(self._module, self.model_setting()):
+            yield
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        module, is_fitting = self._module, trainer.state.fn == TrainerFn.FITTING
+        kept_before, self._kept_before = self._kept_before, {}
+        if not trainer.ckpt_path:
+            keeping.put_back_if_replaced(module, kept_before)
+            if self._has_lost_its_model and trainer.global_step:
+                raise ValueError(
+                    "configure_model() replaced the trained model, which the module no longer held, with a new one. "
+                    "Pass a ckpt_path, or begin anew with a new Trainer."
+                )
+        earlier = self._optimization
+        self.set_up_model(trainer)
+        if is_fitting or trainer.ckpt_path:
+            keeping.keep_model(module, self.model_setting())
+        if is_fitting:
+            schedulers = [config.scheduler for config in self.lr_scheduler_configs]
+            self._optimization = keeping.Optimization(self.optimizers[0], schedulers, self.stepped_tensors())
+            if earlier is not None and not trainer.ckpt_path:
+                self._optimization.go_on_from(earlier)
+
     def run_steps_on(self, backend: Backend) -> None:
-        module = self._module
-        self._steps = Steps(module, Runner(backend, options.data_step_of(module), self.checks), self.forward_context)
+        module, trainer = self._module, self._module.trainer
+        runner = Runner(backend, options.data_step_of(module), self.checks)
+        self._steps = Steps(module, runner, Signals(trainer, self._active), self.forward_context)
         self._layout = replace(backend.ranks[0].topology, mtp_stage=None)  # the model may need more padding
-        if module.trainer.state.fn == TrainerFn.FITTING:
-            internals.drive_training(module.trainer, lambda: self._training_loader().begin_epoch(), self._passes_step)
+        if trainer.state.fn == TrainerFn.FITTING:
+            internals.drive_training(
+                trainer,
+                begin_epoch=lambda: self._training_loader().begin_epoch(),
+                passes_step=self._passes_step,
+                end_step=lambda next_step_follows: self._steps.end_step(self._training_loader(), next_step_follows),
+                agree_on_stopping=self._steps.agree_on_stopping,
+            )
 
     def forward_context(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -133,45 +180,37 @@ class StepStrategy(ParallelStrategy):
             # Lightning stops everyone when a child fails, but nobody watches rank 0.
             self.launcher.kill(signal.SIGKILL)
 
-    def _is_left_alone(self) -> bool:
-        """After an error, whether other ranks are still training, so that a save would wait for them for ever."""
-        module = self.lightning_module
-        if module is None or not hasattr(self, "_world") or not module.trainer.interrupted:
-            return False
-        if self._is_alone is None:
-            place = f"error after step {module.global_step}"
-            self._is_alone = not self._world.all_arrive(place, SECONDS_TO_MEET_AFTER_AN_ERROR)
-        return self._is_alone
-
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        if not self._is_left_alone():
-            super().barrier(*args, **kwargs)  # type: ignore[safe-super]
-
-    def broadcast(self, obj: T, src: int = 0) -> T:
-        return obj if self._is_left_alone() else super().broadcast(obj, src)  # type: ignore[safe-super]
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        return decision if self._is_left_alone() else super().reduce_boolean_decision(decision, all)
-
     # The data
 
     def process_dataloader(self, dataloader: Loader) -> StepLoader:
         trainer, world = self._module.trainer, self._world
         shard = Shard(world.rank.dp, self._layout, run_seed(), bool(self._divides), trainer.predicting)
+        is_on_host = self.root_device.type == "cpu"
         if not trainer.training:
             if isinstance(dataloader, StagedLoader):
                 raise options.refuse("a StagedLoader outside training", "its stages go by the optimizer step")
             # Not the ramp: a limit must mean the same batches in every evaluation.
             ramp = Ramp(Ramp(self.microbatches).at(0))
-            feed = Feed("plain loader", [Stage("eval", 0, dataloader)], shard)
-            loader = StepLoader(dataloader, StepReader(feed, ramp, (), self.prefetch, False), world, trainer)
+            feed = Feed("plain loader", [Stage("eval", 0, dataloader)], shard, may_resume=False)
+            loader = StepLoader(
+                dataloader, StepReader(feed, ramp, (), self.prefetch, False, is_on_host), world, trainer
+            )
             self._active.callback(loader.reader.close)
             loader.measure()
             return loader
-        at = self._progress_at_start(dataloader)
-        with world.together():
-            feed = training_feed(dataloader, at, shard, self.microbatches)
-        reader = StepReader(feed, Ramp(self.microbatches), self.skip_steps, self.prefetch, self.reuse_example_batch)
+        earlier, self._earlier_fit = self._earlier_fit, None
+        going_on = None
+        if earlier is not None and self.resume_data:
+            going_on = resuming.after_earlier_fit(earlier, dataloader, shard, self.microbatches, world, trainer)
+        if going_on is not None:
+            at, feed, unread = going_on
+        else:
+            at, unread = self._progress_at_start(dataloader), []
+            with world.together():
+                feed = training_feed(dataloader, at, shard, self.microbatches)
+        ramp = Ramp(self.microbatches)
+        reader = StepReader(feed, ramp, self.skip_steps, self.prefetch, self.reuse_example_batch, is_on_host)
+        reader.waiting.extend(unread)
         self.train_loader = TrainLoader(dataloader, reader, world, trainer, at)
         self._active.callback(self.train_loader.close)
         return self.train_loader
@@ -179,7 +218,10 @@ class StepStrategy(ParallelStrategy):
     def _progress_at_start(self, dataloader: Loader) -> Progress:
         trainer, before = self._module.trainer, self.train_loader
         if before is None:
-            return self._resumed or Progress(trainer.global_step, trainer.current_epoch)
+            at = self._resumed or Progress(trainer.global_step, trainer.current_epoch)
+            is_reloaded = internals.reloads_loaders(trainer) and not isinstance(dataloader, StagedLoader)
+            # Then a new epoch is meant to bring other data.
+            return resuming.for_any_data(at) if is_reloaded and not at.steps_in_epoch else at
         before.close()
         if not before.is_used:  # estimated_stepping_batches built it early
             return before.progress
@@ -197,7 +239,8 @@ class StepStrategy(ParallelStrategy):
         if not isinstance(batch, StepLoader):
             raise options.refuse_several_loaders()
         self._due = batch
-        return list(batch.reader.peek(0).batches)
+        batch.shown = list(batch.reader.peek(0).batches)
+        return batch.shown
 
     # Steps
 
@@ -210,14 +253,25 @@ class StepStrategy(ParallelStrategy):
             metrics.update(self._saved_metrics | metrics)
         return is_skipped
 
+    def allows_update(self) -> bool:
+        """Call right before the optimizer's step."""
+        is_allowed = self._steps.allows_update()
+        self.begin_update()
+        return is_allowed
+
     def on_train_start(self) -> None:
+        self._steps.agree_on_stopping()
         self._steps.start_clock()
 
     def on_validation_end(self) -> None:
+        self._steps.agree_on_stopping()
         self._steps.start_clock()
 
     def on_train_end(self) -> None:
-        self._steps.act_on_last_signals()
+        self._steps.agree_on_stopping()
+
+    def on_test_end(self) -> None:
+        self._steps.agree_on_stopping()
 
     def training_step(self, _: object, *args: int) -> torch.Tensor:
         return self._steps.train(self._due, args)
@@ -233,6 +287,7 @@ class StepStrategy(ParallelStrategy):
 
     def on_predict_end(self) -> None:
         internals.flatten_predictions(self._module.trainer)  # one output a batch, not one list a step
+        self._steps.agree_on_stopping()
 
     # Checkpoints
 
@@ -244,28 +299,24 @@ class StepStrategy(ParallelStrategy):
     def metrics(self) -> dict[str, torch.Tensor]:
         return self._saved_metrics | self._module.trainer.callback_metrics
 
-    def write_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path) -> None:
-        raise NotImplementedError
+    def run_state(self) -> Checkpoint:
+        return resuming.gathered(self.progress, self.metrics, self._world)
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: object = None) -> None:
-        if storage_options is not None:
-            raise options.refuse("storage_options", "every rank writes its own shards")
-        if self._is_left_alone():
-            log.warning("%s is not saved: that takes all ranks, and the error did not reach them all.", filepath)
-        else:
-            self.write_checkpoint(checkpoint, filepath)
+    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = False) -> Checkpoint:
+        # Lightning 2.6 always says; 2.4 cannot, and itself loads anything.
+        checkpoint = self.read_checkpoint(checkpoint_path, weights_only)
+        if self._module.trainer.state.fn == TrainerFn.FITTING:
+            self._resume_from(checkpoint)
+        return checkpoint
 
-    def remove_checkpoint(self, filepath: str | Path) -> None:
-        if not self._is_left_alone():  # or the one that was to replace it is not there
-            super().remove_checkpoint(filepath)
-
-    def resume_from(self, checkpoint: dict[str, Any]) -> None:
+    def _resume_from(self, checkpoint: Checkpoint) -> None:
+        self._earlier_fit = None
         if self.train_loader is not None:  # estimated_stepping_batches built it before the checkpoint was read
             self.train_loader.close()
             self.train_loader = None
             internals.forget_loaders(self._module.trainer)
         self._resumed = resuming.resume_progress(checkpoint, self._world.rank.dp, self.resume_data)
-        self._saved_metrics = checkpoint[resuming.KEY]["metrics"]
+        self._saved_metrics = checkpoint[KEY]["metrics"]
 
 
 internals.teach_trainer(StepStrategy)  # type: ignore[type-abstract]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import operator
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
 import lightning.pytorch as pl
 import torch
@@ -14,10 +17,12 @@ from torch import Tensor, nn
 from nemo_datastep.errors import BatchError
 from nemo_datastep.feed.checks import fingerprints
 from nemo_datastep.feed.randomness import mix, run_seed
+from nemo_datastep.feed.steps import TrainStep
 from nemo_datastep.feed.world import on_every_rank
 from nemo_datastep.lightning import internals, options
 from nemo_datastep.lightning.loader import StepLoader
 from nemo_datastep.lightning.logs import StepLogs
+from nemo_datastep.lightning.signals import Signals
 from nemo_datastep.packing.outputs import by_document, by_sample
 from nemo_datastep.running.loss import token_loss
 from nemo_datastep.running.microbatches import Microbatch
@@ -25,19 +30,39 @@ from nemo_datastep.running.runner import Opened, Outcome, Runner
 from nemo_datastep.step.description import size_of
 
 _SPEEDS = "data_wait_seconds", "data_wait_share", "tokens_per_second"
+_HOOK_BEFORE = {
+    "training_step": "on_train_batch_start",
+    "validation_step": "on_validation_batch_start",
+    "test_step": "on_test_batch_start",
+    "predict_step": "on_predict_batch_start",
+}
+
+
+class Flags(NamedTuple):
+    """What the ranks tell each other between steps. Each gets the largest of every number."""
+
+    has_more: int
+    should_stop: int
+    requeue_signal: int
+    stop_signal: int
 
 
 class Steps:
     """Runs the module's `training_step` and its siblings once for each microbatch and chunk."""
 
     def __init__(
-        self, module: pl.LightningModule, runner: Runner, context: Callable[[], AbstractContextManager[object]]
+        self,
+        module: pl.LightningModule,
+        runner: Runner,
+        signals: Signals,
+        context: Callable[[], AbstractContextManager[object]],
     ) -> None:
-        self._context = context
+        self._context, self._signals = context, signals
         self._module, self._runner, self._world = module, runner, runner.world
-        self._signals = internals.Signals(module.trainer)
         self._hooks_see_gradients = options.hooks_see_gradients(module)
+        self._may_be_edited = {step: options.hooks_see_batches(module, hook) for step, hook in _HOOK_BEFORE.items()}
         self._is_finite = True
+        self._opened_early: Opened | Exception | None = None
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -67,6 +92,31 @@ class Steps:
     def skip(self, loader: StepLoader) -> None:
         self._open(loader, ())
 
+    def end_step(self, loader: StepLoader, next_step_follows: bool) -> None:
+        """Any rank's hook may have set `should_stop`, and all ranks must know before Lightning looks at it.
+
+        Where nothing can change the next step any more, it is opened now. Then its one collective serves for both.
+        """
+        if self._world.rank.topology.world_size == 1:
+            return
+        if (
+            next_step_follows
+            and not self._may_be_edited["training_step"]
+            and not loader.feed.starts_stage(loader.number)
+        ):
+            try:
+                self._opened_early = self._vote(loader, ())
+            except Exception as error:  # All ranks have it. It waits until its step is due, which may be never.
+                self._opened_early = error
+            else:
+                self._act_on(Flags(*self._opened_early.flags))
+                return
+        self.agree_on_stopping()
+
+    def agree_on_stopping(self) -> None:
+        """Outside a step: if any rank is to stop, by `should_stop` or a signal, all are."""
+        self._act_on(Flags(*self._world.largest(*self._own_flags(has_more=False))))
+
     def evaluate(self, loader: StepLoader, hook: str, args: tuple[int, ...]) -> Tensor:
         with _no_grad():
             outcome = self._run(loader, hook, args)
@@ -89,20 +139,37 @@ class Steps:
         by_rank = self._world.gather_on_first(outputs if speaks else [])
         return [own[i] for i in range(max(map(len, by_rank), default=0)) for own in by_rank if i < len(own)]
 
-    def act_on_last_signals(self) -> None:
-        self._signals.act(*self._world.largest(*self._signals.pending))
+    def _own_flags(self, has_more: bool) -> Flags:
+        return Flags(has_more, self._module.trainer.should_stop, self._signals.requeue, self._signals.stop)
 
-    def _open(self, loader: StepLoader, args: tuple[int, ...]) -> Opened:
+    def _act_on(self, agreed: Flags) -> None:
+        self._module.trainer.should_stop |= bool(agreed.should_stop)
+        self._signals.act(agreed.requeue_signal, agreed.stop_signal)
+
+    def _vote(self, loader: StepLoader, args: tuple[int, ...]) -> Opened:
         step, number = loader.reader.peek(0), loader.number
+        if loader.shown is not None:  # The hooks were given this list, and may have put other batches into it.
+            step, loader.shown = _with_batches(step, loader.shown), None
         # A hand-written step gets what Lightning's own dataloader_iter would give it.
         items = [(batch, number, args[1] if len(args) > 1 else 0) for batch in step.batches]
-        seed, flags = mix(run_seed(), "data step", number, self._world.rank.dp), [loader.foresees_more()]
-        opened = self._runner.open(step, [items], loader.feed.describe(number), flags + self._signals.pending, seed)
-        self._signals.act(*opened.flags[1:])
+        seed = mix(run_seed(), "data step", number, self._world.rank.dp)
+        flags = self._own_flags(loader.foresees_more())
+        return self._runner.open(step, [items], loader.feed.describe(number), flags, seed)
+
+    def _open(self, loader: StepLoader, args: tuple[int, ...]) -> Opened:
+        opened = None
+        if self._module.trainer.training:  # An agreed stop puts a validation before the step that was opened.
+            opened, self._opened_early = self._opened_early, None
+        if isinstance(opened, Exception):
+            raise opened
+        if opened is None:
+            opened = self._vote(loader, args)
+            self._act_on(Flags(*opened.flags))
+        step, loader.shown = opened.step, None
         if not step.is_skipped:
             self._runner.compare_ranks(opened, loader.steps_compared, loader.feed.marks)
             loader.steps_compared += 1
-        loader.take(has_more=bool(opened.flags[0]))
+        loader.take(has_more=bool(Flags(*opened.flags).has_more))
         return opened
 
     def _run(self, loader: StepLoader, hook: str, args: tuple[int, ...]) -> Outcome:
@@ -114,7 +181,9 @@ class Steps:
             with self._context():
                 return method(microbatch.batch, *args)
 
-        with loader.reader.reading_ahead(steps_left, self._runner.prepare_ahead), logs.held_back():
+        # A batch that a hook may still change must not be cut before its step is due.
+        prepare = None if self._may_be_edited[hook] else self._runner.prepare_ahead
+        with loader.reader.reading_ahead(steps_left, prepare), logs.held_back():
             outcome = self._runner.run(opened, forward, None if hook == "predict_step" else token_loss, logs.has_calls)
         if outcome.flag:
             logs.release()
@@ -131,6 +200,11 @@ class Steps:
             if prints and seen.setdefault(rank.dp, prints) != prints:
                 fix = "pass runtime_gather_output=True" if rank.tp else "return gather_sequence(output)"
                 raise on_every_rank(BatchError(f"predict_step returned only a part on rank {rank}: {fix}."))
+
+
+def _with_batches(step: TrainStep, batches: list[object]) -> TrainStep:
+    is_same = len(batches) == len(step.batches) and all(map(operator.is_, batches, step.batches))
+    return step if is_same else dataclasses.replace(step, batches=tuple(batches))
 
 
 @contextmanager

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,14 @@ from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from megatron.core.distributed import DistributedDataParallelConfig
-from torch import nn
+from torch import Tensor, nn
 
+from nemo_datastep.checkpoints.files import KEY, Checkpoint
+from nemo_datastep.checkpoints.matching import Settings
+from nemo_datastep.errors import ResumeError
 from nemo_datastep.feed.checks import Checks
 from nemo_datastep.feed.world import World
-from nemo_datastep.lightning import checkpoint as checkpoints
-from nemo_datastep.lightning import internals, options, resuming
+from nemo_datastep.lightning import internals, options
 from nemo_datastep.lightning.precision import MegatronPrecision
 from nemo_datastep.lightning.stepping import StepStrategy
 from nemo_datastep.megatron import cpu, sharded, state
@@ -54,6 +56,8 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
     timeout: how long a collective waits for the other ranks.
     """
 
+    name = "MegatronStrategy"
+
     def __init__(
         self,
         *,
@@ -75,8 +79,7 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
         DDPStrategy.__init__(self, timeout=timeout)
         size = Topology(tp, pp, cp, 1, vp, ep=ep)
         self.configure(size, dp, microbatches, skip_steps, checks, prefetch, resume_data, reuse_example_batch, timeout)
-        self._trained_model: tuple[object, object] = (None, None)
-        self._shards, self.distributed_optimizer = Path(), distributed_optimizer
+        self.distributed_optimizer = distributed_optimizer
 
     # Processes and groups
 
@@ -118,14 +121,17 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
     def tensor_init_context(self, empty_init: bool | None = None) -> Any:
         return nullcontext()  # megatron-core places its own parameters
 
-    def model_sharded_context(self) -> Any:
-        return seeded_for_building()
+    @contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        with super().model_sharded_context(), seeded_for_building():
+            yield
 
-    def setup(self, trainer: pl.Trainer) -> None:
+    def model_setting(self) -> object:
+        return self.name, state.cp_group(), getattr(self.precision_plugin, "dtype", None)  # One group stands for all.
+
+    def set_up_model(self, trainer: pl.Trainer) -> None:
         module, fitting = self._module, trainer.state.fn == TrainerFn.FITTING
         model = model_of(module)[1]
-        if self._trained_model[0] is module and self._trained_model[1] is not model and not trainer.ckpt_path:
-            raise ValueError("configure_model() replaced the trained model with a new one. Return early if it exists.")
         precision = self.precision_plugin
         assert isinstance(precision, MegatronPrecision)
         if (dtype := as_list(model)[0].config.params_dtype) is not precision.dtype:
@@ -143,14 +149,14 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
         schedule = Schedule(self._chunks, step_cuts, ddp_config if fitting else None, frozen)
         self.run_steps_on(schedule)
         if fitting:
-            self._trained_model = module, model
             if trainer.checkpoint_callbacks:
                 sharded.check_names(self._chunks, self._world)
             self.setup_optimizers(trainer)
-            precision.adopt(
-                self.optimizers[0], schedule.ddp, self._steps.allows_update, options.hooks_see_gradients(module)
-            )
+            precision.adopt(self.optimizers[0], schedule.ddp, self.allows_update, options.hooks_see_gradients(module))
             self._updater = precision.updater
+
+    def stepped_tensors(self) -> Mapping[Tensor, Tensor]:
+        return {part.parameter: part.stepped for part in self._updater.parts if part.stepped is not None}
 
     # Checkpoints
 
@@ -161,29 +167,32 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         return {}  # it goes into the shards
 
-    def write_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path) -> None:
-        updater = self._updater if checkpoint.get("optimizer_states") else None
-        checkpoint = checkpoint | {resuming.KEY: resuming.gathered(self.progress, self.metrics, self._world)}
-        with self._on_this_device():  # it may be called after fit has returned
-            checkpoints.save(filepath, checkpoint, self._chunks, updater, self._world)
+    def named_weights(self) -> Iterable[tuple[str, Tensor]]:
+        return (item for chunk in self._chunks for item in chunk.named_parameters())
 
-    def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = False) -> dict[str, Any]:
-        # Lightning 2.6 always says; 2.4 cannot, and itself loads anything.
-        checkpoint, self._shards = checkpoints.load(checkpoint_path, weights_only)
-        if self._module.trainer.state.fn == TrainerFn.FITTING:
-            self.resume_from(checkpoint)
-        return checkpoint
+    def model_settings(self) -> Settings:
+        return sharded.settings_of(self._chunks)
+
+    def write_shards(self, checkpoint: Checkpoint, folder: Path) -> Checkpoint:
+        state.check_groups_last(self._chunks[0])
+        updater = self._updater if checkpoint.get("optimizer_states") else None
+        with self._on_this_device():  # it may be called after fit has returned
+            common = sharded.save(folder, self._chunks, updater, self._world)
+        return checkpoint | {KEY: checkpoint[KEY] | {"optimizer": common}}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self._saved.shards is not None
         if strict and (odd := self.lightning_module_state_dict().keys() ^ checkpoint["state_dict"].keys()):
-            raise ValueError(f"The checkpoint and the module differ in {sorted(odd)}.")
-        checkpoints.check_shards(self._shards, checkpoint[resuming.KEY]["sums"], self._world)
-        sharded.load_weights(self._shards, self._chunks, strict)
+            raise ResumeError(f"The checkpoint and the module differ in {sorted(odd)}.")
+        self.check_shards()
+        wanted = sharded.shapes_of(self._chunks, self._world)
+        self.check_same_model(sharded.saved_shapes(self._saved.metadata()), wanted, strict)
+        sharded.load_weights(self._saved.shards, self._chunks, strict)
         self._module.load_state_dict(checkpoint["state_dict"], strict=False)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        common = checkpoint[resuming.KEY]["optimizer"]
-        sharded.load_optimizer(self._shards, self._chunks, self._updater, common)
+        assert self._saved.shards is not None
+        sharded.load_optimizer(self._saved.shards, self._chunks, self._updater, checkpoint[KEY]["optimizer"])
 
 
 def model_of(module: pl.LightningModule) -> tuple[str, nn.Module]:

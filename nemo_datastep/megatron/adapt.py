@@ -50,6 +50,8 @@ def check_chunks(chunks: Sequence[Chunk], step_cuts: bool) -> None:
             )
         if chunk.config.fp16:
             raise ValueError("fp16 is not supported, since it needs loss scaling. Use bf16.")
+    for chunk in chunks:
+        state.check_groups_last(chunk)
 
 
 def adapt(chunk: Chunk, device: torch.device) -> None:

@@ -44,6 +44,16 @@ def saving_in_this_process() -> AbstractContextManager[Any]:
     return patch.multiple(writer, _get_write_results_queue=queue.Queue, mp=threads)
 
 
+def forget_rotary_embeddings() -> None:
+    """megatron-core caches their results by class, which keeps each one alive, and with it its CP group."""
+    from megatron.core.models.common import embeddings
+
+    for kind in (embeddings.RotaryEmbedding, embeddings.YarnRotaryEmbedding):
+        for method in vars(kind).values():
+            if hasattr(method, "cache_clear"):
+                method.cache_clear()
+
+
 def token_multiple(config: TransformerConfig) -> int:
     """What the matrix kernels of a low-precision recipe need a rank's number of tokens to be a multiple of."""
     if getattr(config, "fp8", None):

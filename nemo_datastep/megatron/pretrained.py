@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 from safetensors import safe_open
@@ -21,9 +21,10 @@ from nemo_datastep.errors import LayoutError
 from nemo_datastep.feed.world import World
 from nemo_datastep.megatron import state
 from nemo_datastep.megatron.attention import gpt_layer_spec
-from nemo_datastep.megatron.chunks import UNEVEN_STAGES, Chunk, ModelChunks, as_list, running_rank, transformer_config
+from nemo_datastep.megatron.chunks import UNEVEN_STAGES, Chunk, ModelChunks, running_rank, transformer_config
 from nemo_datastep.megatron.families import EMBEDDING, HEAD, Architecture
 from nemo_datastep.megatron.slices import Slice, slices_of
+from nemo_datastep.topology import Rank
 from nemo_datastep.transformers import folder as folders
 
 _FILE_BYTES = 2**30
@@ -35,7 +36,8 @@ class Pretrained(ModelChunks):
     settings: dict[Path, bytes]
     parameter_names: set[str]
     architecture: Architecture
-    stored: dict[str, folders.Stored]
+    tensor_names: set[str]  # what a saved folder holds
+    rank: Rank  # Its process groups may have ended by the time that it is saved.
 
 
 def load_pretrained(name_or_folder: str | os.PathLike[str], **config_overrides: object) -> ModelChunks:
@@ -47,6 +49,8 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], **config_overrides: 
     architecture = Architecture(source)
     architecture.check_overrides(config_overrides)
     stored, given = folders.stored_tensors(source), architecture.config
+    if given.tie_word_embeddings and HEAD in stored and EMBEDDING not in stored:
+        stored[EMBEDDING] = stored.pop(HEAD)  # A file holds tied tensors once, under either name.
     _check_tensors(source, stored, architecture)
     # Not perform_initialization=False, which would leave the parameters without their marks of tensor parallelism.
     settings = dict.fromkeys(("init_method", "output_layer_init_method", "embedding_init_method"), nn.init.zeros_)
@@ -65,7 +69,8 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], **config_overrides: 
         share_embeddings_and_output_weights=given.tie_word_embeddings,
     )
     model = Pretrained(build)
-    model.settings, model.architecture, model.stored = folders.read_settings(source), architecture, stored
+    model.settings, model.architecture, model.rank = folders.read_settings(source), architecture, rank
+    model.tensor_names = stored.keys() & architecture.shapes().keys()
     with World(rank).together():
         for chunk in model:
             _fit(chunk, architecture, rank.tp)
@@ -75,21 +80,35 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], **config_overrides: 
     return model
 
 
-def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Write what `load_pretrained` gave as a folder that transformers loads. All ranks must call.
+def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
+    """Write the model, with its source's tokenizer and settings, as a folder that transformers loads.
 
-    It gets the source's dtypes, tokenizer and settings. A rank holds one file at a time beside its own parameters.
+    All ranks must call. A rank holds one file at a time beside its own parameters. Nothing is downloaded.
+
+    Args:
+        model: what `load_pretrained` returned.
+        folder: a model that is in it is replaced, and other files stay.
+        dtype: of the weights. By default it is the one that training computed in, which is the parameters' own.
+
+    Raises:
+        LayoutError: if a parameter was added or removed since loading.
+        ValueError: if a weight is not finite in that dtype.
+
+    Example:
+        save_pretrained(module.model, "tuned")
     """
     if not isinstance(model, Pretrained):
         raise TypeError(f"save_pretrained takes what load_pretrained returned, not a {type(model).__name__}.")
-    world, stored = World(rank := running_rank()), model.stored
-    written: dict[str, str] = {}
-    total = sum(tensor.nbytes for tensor in stored.values())
+    folders.check_dtype(dtype)
+    world, rank, shapes = World(model.rank), model.rank, model.architecture.shapes()
     with world.together():
         if odd := model.parameter_names ^ dict(model.named_parameters()).keys():
             raise LayoutError(f"'{min(odd)}' was added or removed since loading, and would be lost. Merge it first.")
-    with folders.replacing(Path(folder), model.settings, world) as draft:
-        tensors = _whole_tensors(model, rank.tp) if rank.dp == rank.cp == 0 else iter(())
+    dtype = dtype or next(model.parameters()).dtype
+    total = sum(math.prod(shapes[name]) for name in model.tensor_names) * dtype.itemsize
+    written: dict[str, str] = {}
+    with folders.replacing(Path(folder), folders.with_dtype(model.settings, dtype), world) as draft:
+        tensors = _whole_tensors(model, dtype, world)
         with world.together():
             try:
                 for number, own in enumerate(_in_files(tensors, min(_FILE_BYTES, total // 8))):
@@ -174,7 +193,7 @@ def _by_name(chunk: Chunk, architecture: Architecture, tp_rank: int) -> list[tup
 def _read(name: str, parts: list[Slice], stored: dict[str, folders.Stored], is_tied: bool) -> None:
     def read(name: str) -> Iterator[Tensor]:
         with safe_open(stored[name].path, "pt") as file:  # for each tensor, or the pages that were read stay mapped
-            yield from (file.get_slice(name)[part.place] for part in parts)
+            yield from (file.get_slice(stored[name].name)[part.place] for part in parts)
 
     if is_tied and name == HEAD and HEAD in stored and not all(map(torch.equal, read(HEAD), read(EMBEDDING))):
         raise LayoutError(f"The config has tie_word_embeddings, but {HEAD} differs from {EMBEDDING}. Set it to false.")
@@ -182,23 +201,27 @@ def _read(name: str, parts: list[Slice], stored: dict[str, folders.Stored], is_t
         part.values.copy_(values)
 
 
-def _whole_tensors(model: Pretrained, tp_rank: int) -> Iterator[tuple[str, Tensor]]:
-    """Those of this stage, one after the other, on its first TP rank."""
-    group = as_list(model)[0].pg_collection.tp
-    own = {name: parts for chunk in model for name, parts in _by_name(chunk, model.architecture, tp_rank)}
-    names: list[list[str]] = [[]] * group.size()
-    dist.all_gather_object(names, list(own), group)
-    for name in sorted(set(itertools.chain(*names)) & model.stored.keys()):
-        kept = model.stored[name]
-        parts = [(part.place, part.values.to("cpu", kept.dtype, copy=True)) for part in own.get(name, [])]
-        of_ranks = [parts] * group.size()
-        if group.size() > 1:
-            dist.gather_object(parts, None if tp_rank else of_ranks, dist.get_global_rank(group, 0), group)
-        if not tp_rank:
-            whole = torch.empty(kept.shape, dtype=kept.dtype, device="cpu")
-            for index, values in itertools.chain(*of_ranks):
-                whole[index] = values
-            yield name, whole
+def _whole_tensors(model: Pretrained, dtype: torch.dtype, world: World) -> Iterator[tuple[str, Tensor]]:
+    """Those of this stage, one after the other, on its first rank. All ranks must go through it."""
+    rank, shapes = model.rank, model.architecture.shapes()
+    own = {name: parts for chunk in model for name, parts in _by_name(chunk, model.architecture, rank.tp)}
+    # One copy of this stage: by process, the names that each of its TP ranks has slices of.
+    holders = {
+        process: names
+        for process, (other, names) in enumerate(world.gather((rank, list(own))))
+        if (other.pp, other.cp, other.dp) == (rank.pp, 0, 0)
+    }
+    first, *others = holders
+    names = set(itertools.chain(*holders.values())) & model.tensor_names
+    for name in sorted(names) if rank.cp == rank.dp == 0 else ():
+        parts = [(part.place, part.values.to("cpu", dtype, copy=True)) for part in own.get(name, [])]
+        if rank.tp:
+            world.send(parts, first)
+            continue
+        whole = torch.empty(shapes[name], dtype=dtype, device="cpu")
+        for place, values in itertools.chain(parts, *map(world.receive, others)):
+            whole[place] = values
+        yield name, whole
 
 
 def _in_files(tensors: Iterator[tuple[str, Tensor]], least_bytes: int) -> Iterator[dict[str, Tensor]]:

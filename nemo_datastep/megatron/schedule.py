@@ -33,9 +33,9 @@ from nemo_datastep.running.microbatches import Forward, Microbatch, Prepared
 class Stage(nn.Module):
     """A chunk as the schedule sees it."""
 
-    def __init__(self, chunk: Chunk) -> None:
+    def __init__(self, chunk: Chunk, filler: StageFiller) -> None:
         super().__init__()
-        self.module, self.config, self.filler = chunk, chunk.config, StageFiller(chunk)
+        self.module, self.config, self.filler = chunk, chunk.config, filler
         self.model_type = getattr(chunk, "model_type", ModelType.encoder_or_decoder)
         self.received: list[Tensor] = []
 
@@ -68,8 +68,9 @@ class Schedule:
             adapt(chunk, self.device)
         self.ranks = [dataclasses.replace(state.rank_of(chunk), device=str(self.device)) for chunk in chunks]
         self.world, self.vocab_size = World(self.ranks[0]), getattr(chunks[0], "vocab_size", None)
-        self.stages, self._tied = [Stage(chunk) for chunk in chunks], tie(chunks, self.world)
-        self.fillers, self._size = [stage.filler for stage in self.stages], self.ranks[0].topology
+        self.fillers = [StageFiller(chunk, self.world, self.device) for chunk in chunks]
+        self.stages = [Stage(filler.model, filler) for filler in self.fillers]
+        self._tied, self._size = tie(chunks, self.world), self.ranks[0].topology
         self._parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
         self._shapes = {training: PipelineShapes(chunks[0]) for training in (False, True)}
         if any(chunk in model.chunks for model in frozen for chunk in chunks):
@@ -133,10 +134,7 @@ class Schedule:
             if (microbatch := next(queue, None)) is None:
                 return stage.filler.run(forward, stage.received), lambda zero: (zero, no_count, None)
             with live.inside(microbatch.scope), stage.filler.learning_from(microbatch) if may_fill else nullcontext():
-                try:
-                    output = forward(stage.module, microbatch)
-                except StopIteration as stop:
-                    raise RuntimeError("The forward step raised StopIteration.") from stop
+                output = forward(stage.module, microbatch)
                 if microbatch.scope.rank.is_last:
                     output = finish(output, microbatch)
                 elif not isinstance(output, Tensor) or output.ndim != 3:
@@ -173,6 +171,7 @@ class Schedule:
 
         for own, other in zip(self.fillers, fillers, strict=True):
             own.microbatch = own.microbatch or other.microbatch
+            own.lender, own.borrowers = other.lender, other.borrowers
         maxima = [0] * len(self.proposal(prepared))  # its stages tell each other their shapes
         self.run(prepared, counts, maxima, lambda chunk, microbatch: model.step(chunk, microbatch.batch), keep)
         for scope in prepared.scopes:

@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories, is_main_replica
 from megatron.core.dist_checkpointing.optimizer import get_param_id_to_sharded_param_map, make_sharded_optimizer_tensor
 from torch import Tensor
+from torch.distributed.checkpoint import Metadata
 
+from nemo_datastep.checkpoints.matching import Settings, Shapes, shapes_in
 from nemo_datastep.errors import LayoutError, ResumeError
 from nemo_datastep.feed.world import World, on_every_rank
 from nemo_datastep.megatron import compat
@@ -21,6 +23,10 @@ from nemo_datastep.megatron.chunks import Chunk, sharded_state
 from nemo_datastep.megatron.optimizer import Part, Updater
 
 _MASTER = "fp32_param"
+_OPTIMIZER_PREFIX = "optimizer.state."
+# Under other values of these, tensors of the same shapes mean something else.
+_CONFIG_SETTINGS = ("num_attention_heads", "num_query_groups", "normalization")
+_MODEL_SETTINGS = ("position_embedding_type", "rotary_base")
 
 Common = dict[str, Any]
 
@@ -36,6 +42,32 @@ def check_names(chunks: list[Chunk], world: World) -> None:
     if clashes := [name for (name, *_), count in counts.items() if count > 1]:
         message = f"Several pipeline stages have a parameter '{clashes[0]}'. A checkpoint needs a name for each."
         raise on_every_rank(LayoutError(message))
+
+
+def settings_of(chunks: list[Chunk]) -> Settings:
+    chunk = chunks[0]
+    found = {name: getattr(chunk.config, name, None) for name in _CONFIG_SETTINGS}
+    found |= {name: getattr(chunk, name, None) for name in _MODEL_SETTINGS}
+    # At another TP size, the same vocabulary may be padded to another size.
+    found[f"the vocabulary at tp={chunk.config.tensor_model_parallel_size}"] = getattr(chunk, "vocab_size", None)
+    return {name: value for name, value in found.items() if isinstance(value, (str, int, float))}
+
+
+def shapes_of(chunks: list[Chunk], world: World) -> Shapes:
+    """Of the whole model's tensors, as the shards name them. All ranks must call."""
+    shards = _model_shards(chunks)
+    apply_factories(shards)
+    own: dict[str, tuple[int | None, ...]] = {}
+    for shard in nested_values(shards):
+        if isinstance(shard, ShardedTensor):
+            shape = tuple(map(int, shard.global_shape))
+            # megatron-core marks the tensors whose rows are the vocabulary, which another TP size pads differently.
+            own[shard.key] = (None, *shape[1:]) if shard.allow_shape_mismatch else shape
+    return {name: shape for of_rank in world.gather(own) for name, shape in of_rank.items()}
+
+
+def saved_shapes(metadata: Metadata) -> Shapes:
+    return {name: shape for name, shape in shapes_in(metadata).items() if not name.startswith(_OPTIMIZER_PREFIX)}
 
 
 def save(directory: Path, chunks: list[Chunk], updater: Updater | None, world: World) -> Common | None:
@@ -165,6 +197,6 @@ def _with_shards(updater: Updater, model: dict[str, Any]) -> list[tuple[Part, Sh
 
 def _optimizer_shards(number: int, shard: ShardedTensor, tensors: dict[str, Tensor]) -> dict[str, Any]:
     return {
-        f"{number}.{name}": make_sharded_optimizer_tensor(shard, tensor, prefix=f"optimizer.state.{name}")
+        f"{number}.{name}": make_sharded_optimizer_tensor(shard, tensor, prefix=_OPTIMIZER_PREFIX + name)
         for name, tensor in tensors.items()
     }

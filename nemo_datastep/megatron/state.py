@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,11 +18,13 @@ from megatron.core.utils import get_attr_wrapped_model
 
 from nemo_datastep.errors import LayoutError
 from nemo_datastep.megatron import compat
+from nemo_datastep.running.processes import end_groups, has_ended
 from nemo_datastep.topology import Rank, Topology
 
 # The real module, even if this one is first imported while a test has patched it.
 parallel_state = importlib.import_module("megatron.core.parallel_state")
 _retired: list[tuple[Rank | None, object]] = []
+_made_groups: list[dist.ProcessGroup] = []
 _AXES = ("tensor_model", "pipeline_model", "context", "data")
 _read_sources = operator.itemgetter(
     *(f"get_{axis}_parallel_{what}" for axis in _AXES for what in ("world_size", "rank")),
@@ -154,20 +155,36 @@ def create_groups(topology: Topology, timeout: timedelta) -> None:
         now = rank.topology
         if Topology(now.tp, now.pp, now.cp, now.dp, virtual_size(), ep=expert_size()) == topology:
             return
-        destroy_groups()
+    destroy_groups()
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=topology.tp,
         pipeline_model_parallel_size=topology.pp,
         virtual_pipeline_model_parallel_size=topology.vp if topology.vp > 1 else None,
         context_parallel_size=topology.cp,
         expert_model_parallel_size=topology.ep,
-        distributed_timeout_minutes=math.ceil(timeout.total_seconds() / 60),
+        distributed_timeout_minutes=timeout / timedelta(minutes=1),
         create_gloo_process_groups=dist.get_backend() != "fake",
     )
+    # megatron-core lists the groups that this rank is in, after a `None` for the default one.
+    _made_groups[:] = filter(None, parallel_state._global_process_group_list)
 
 
 def destroy_groups() -> None:
+    """megatron-core only forgets most of them, and their threads would go on."""
     parallel_state.destroy_model_parallel()
+    if _made_groups:
+        compat.forget_rotary_embeddings()
+    end_groups(_made_groups)
+    _made_groups.clear()
+
+
+def check_groups_last(chunk: Any) -> None:
+    group = getattr(getattr(chunk, "pg_collection", None), "tp", None)
+    if isinstance(group, dist.ProcessGroup) and has_ended(group):
+        raise LayoutError(
+            "The model's process groups have ended, with its parallel_run or as a run at another layout began. "
+            "Build it again; save_pretrained can still save one that load_pretrained gave."
+        )
 
 
 @dataclass(frozen=True)

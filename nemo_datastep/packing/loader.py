@@ -2,39 +2,33 @@
 
 from __future__ import annotations
 
-import logging
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset, IterableDataset
-from tqdm.auto import tqdm
+from torch.utils.data import IterableDataset
 
 from nemo_datastep.errors import BatchError
 from nemo_datastep.feed.building import MakesSource
 from nemo_datastep.feed.feed import Feed, Stage
-from nemo_datastep.feed.fetching import as_is
 from nemo_datastep.feed.loaders import Loader, length_of
-from nemo_datastep.feed.randomness import OwnRandomness
 from nemo_datastep.feed.resumable import Resumable
-from nemo_datastep.feed.source import Shard
+from nemo_datastep.feed.source import Fingerprint, Shard
 from nemo_datastep.feed.steps import Ramp
-from nemo_datastep.feed.world import heartbeat, is_first_process
-from nemo_datastep.packing import plan, samples
+from nemo_datastep.packing import plan
+from nemo_datastep.packing.measuring import measure
 from nemo_datastep.packing.source import KIND, Packed
 
-log = logging.getLogger("nemo_datastep")
-
 _TOO_LONG = ("error", "split", "truncate")
-_MEASURED_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
 class Settings(MakesSource):
     dataset: Loader
     lengths: np.ndarray
+    fingerprint: Fingerprint
     max_tokens: int
     step_size: Ramp
     counts_tokens: bool
@@ -103,13 +97,13 @@ class PackedLoader(MakesSource, Resumable):
         if not len(dataset):
             raise BatchError("PackedLoader's dataset is empty.")
         keys = frozenset([per_sample] if isinstance(per_sample, str) else per_sample)
-        self.dataset = dataset
-        self.lengths = _measured(dataset, keys, num_workers) if lengths is None else _given(lengths, len(dataset))
-        _check_too_long(self.lengths, max_tokens, too_long)
+        measured = measure(dataset, lengths, max_tokens, too_long, keys, num_workers)
+        self.dataset, self.lengths = dataset, measured.lengths
         self.rows_per_step = None if isinstance(microbatches, str) else int(microbatches)
         self._settings = Settings(
             dataset=dataset,
             lengths=self.lengths,
+            fingerprint=measured.fingerprint,
             max_tokens=max_tokens,
             step_size=step_size,
             counts_tokens=samples_per_step is None,
@@ -133,58 +127,3 @@ class PackedLoader(MakesSource, Resumable):
     def new_feed(self, shard: Shard) -> Feed:
         # Under the strategy's name for it, so that the shuffle is the same there.
         return Feed(KIND, [Stage("train", 0, self._settings)], shard)
-
-
-class _Lengths(Dataset[list[int]]):
-    def __init__(self, dataset: Loader, per_sample: Collection[str]) -> None:
-        self._dataset, self._per_sample = dataset, per_sample
-        self._first: samples.Sample | None = None
-
-    def __getitem__(self, start: int) -> list[int]:
-        indices = list(range(start, min(start + _MEASURED_AT_ONCE, len(self._dataset))))
-        with OwnRandomness(start, watched=False):
-            many = getattr(self._dataset, "__getitems__", None)
-            given = many(indices) if many else [self._dataset[index] for index in indices]
-            found = [samples.checked(*pair, self._per_sample) for pair in zip(given, indices, strict=True)]
-            self._first = self._first or (samples.checked(self._dataset[0], 0, self._per_sample) if start else found[0])
-        for sample in found:
-            sample.check_keys(self._first)
-        return [len(sample) for sample in found]
-
-
-def _measured(dataset: Loader, per_sample: Collection[str], workers: int) -> np.ndarray:
-    lengths, reader = np.empty(len(dataset), dtype=np.int32), _Lengths(dataset, per_sample)
-    starts = range(0, len(lengths), _MEASURED_AT_ONCE)
-    with OwnRandomness(0, watched=False):
-        parts: Iterator[list[int]] = map(reader.__getitem__, starts)
-        if workers:
-            parts = iter(DataLoader(reader, None, sampler=starts, num_workers=workers, collate_fn=as_is))
-    with tqdm(desc="Finding lengths", total=len(lengths), leave=False, disable=not is_first_process()) as bar:
-        for start, part in zip(starts, parts, strict=True):
-            lengths[start : start + len(part)] = part
-            bar.update(len(part))
-            heartbeat()
-    return lengths
-
-
-def _given(lengths: Sequence[int] | np.ndarray, count: int) -> np.ndarray:
-    given = np.asarray(lengths)
-    if given.shape != (count,) or given.dtype.kind not in "iu":
-        raise BatchError(
-            f"lengths must be {count} whole numbers, one for each sample, not {given.dtype} {given.shape}."
-        )
-    if given[shortest := given.argmin()] < 1:
-        raise BatchError(f"Sample {shortest} has the length {given[shortest]}. Leave empty samples out.")
-    return given.astype(np.int32)
-
-
-def _check_too_long(lengths: np.ndarray, max_tokens: int, too_long: str) -> None:
-    if not len(over := np.flatnonzero(lengths > max_tokens)):
-        return
-    found = f"{len(over):,} of {len(lengths):,} samples have more than max_tokens={max_tokens}"
-    found += f" (the first is sample {over[0]}, with {lengths[over[0]]}; the longest has {lengths.max()})"
-    if too_long == "error":
-        raise BatchError(f'{found}. Raise max_tokens, or pass too_long="split" or too_long="truncate".')
-    if too_long == "truncate" and is_first_process():
-        cut = int((lengths[over] - max_tokens).sum(dtype=np.int64))
-        log.warning("%s. Truncating them cuts %s tokens from each epoch.", found, f"{cut:,}")

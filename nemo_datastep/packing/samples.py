@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -36,6 +37,27 @@ class Sample:
 
     def part(self, start: int, stop: int) -> Sample:
         return Sample(self.index, self.ids, {k: v[start:stop] for k, v in self.per_token.items()}, self.per_sample)
+
+    def checksum(self) -> int:
+        """Of its ids, its labels and which of them count. Stored states hold it, so it must not change."""
+        crc = 0
+        for key in (self.ids, "labels", names.WEIGHTS):
+            values = self.per_token.get(key)
+            values = values != 0 if values is not None and key == names.WEIGHTS else values
+            if values is not None and not values.is_floating_point():
+                crc = zlib.crc32(values.cpu().numpy().tobytes(), crc)
+        return crc
+
+    def has_target(self) -> bool:
+        """Whether any token is trained on, in the reading that its names stand for."""
+        labels, weights = self.per_token.get("labels"), self.per_token.get(names.WEIGHTS)
+        if labels is None or labels.ndim > 1:  # These are no next tokens, so only the user's loss knows.
+            return True
+        counts = labels != IGNORE_INDEX
+        if weights is not None:
+            return weights.ndim > 1 or bool((counts & (weights != 0)).any())
+        is_unshifted = self.ids in names.HUGGING_FACE_INPUTS  # Then the first label is no token's target.
+        return bool(counts[1:].any() if is_unshifted else counts.any())
 
     def check_keys(self, other: Sample) -> None:
         if self._keys() != other._keys():
@@ -131,11 +153,16 @@ def joined(documents: Sequence[Sample]) -> Row:
     bounds = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     starts, longest = bounds[:-1], int(lengths.max())
     per_token.setdefault("position_ids", torch.arange(int(bounds[-1])) - starts.repeat_interleave(lengths))
+    if first.ids not in names.HUGGING_FACE_INPUTS and names.WEIGHTS not in per_token and "labels" in per_token:
+        # Under Megatron's names, only a `loss_mask` lets the data step pad the documents for CP.
+        labels = per_token["labels"]
+        per_token[names.WEIGHTS] = (labels != IGNORE_INDEX).reshape(len(labels), -1).any(dim=1).float()
     row: Row = {key: values[None] for key, values in per_token.items()}
     row |= {key: _stacked([one.per_sample[key] for one in documents]) for key in first.per_sample}
     if first.ids not in names.HUGGING_FACE_INPUTS:
         return row | {"cu_seqlens": bounds.int()[None], "max_seqlen": torch.tensor([longest], dtype=torch.int32)}
-    if (labels := per_token.get("labels")) is not None and names.WEIGHTS not in per_token:
+    if "labels" in per_token and names.WEIGHTS not in per_token:
+        labels = per_token["labels"]
         # A model that shifts the whole row would make a document's first token the target of the one before.
         labels[starts[torch.tensor([_starts_with_its_token(one) for one in documents])]] = IGNORE_INDEX
     return row | {"cu_seq_lens_q": bounds.int(), "cu_seq_lens_k": bounds.int()} | dict.fromkeys(_MAXIMA, longest)

@@ -18,7 +18,7 @@ from nemo_datastep.feed import migration, source
 from nemo_datastep.feed.fetching import on_request
 from nemo_datastep.feed.loaders import Loader, set_epoch
 from nemo_datastep.feed.randomness import OwnRandomness, mix
-from nemo_datastep.feed.source import Length, Marks, PackedStep, Piece, Shard, State, Turn
+from nemo_datastep.feed.source import Fingerprint, Length, Marks, PackedStep, Piece, Shard, State, Turn
 from nemo_datastep.packing import samples
 from nemo_datastep.packing.plan import plan_step
 from nemo_datastep.step.layout import total_multiple
@@ -100,7 +100,13 @@ class Packed:
         return Length(left, self._at.steps + left, functools.partial(self._order.steps_from, 0))
 
     def marks(self, reads: int) -> Marks:
-        return {(self.name, "dataset", "lengths"): self._mark}
+        return {
+            (self.name, "dataset", "lengths"): self._mark,
+            (self.name, "dataset", "ids"): self._settings.fingerprint["of_all"],
+        }
+
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        return {self.name: self._settings.fingerprint}
 
     def close(self) -> None:
         self._loader = self._coming = None

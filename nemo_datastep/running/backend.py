@@ -9,15 +9,22 @@ import torch
 from torch import Tensor
 
 from nemo_datastep.feed.world import World
-from nemo_datastep.running.filler import Filler
 from nemo_datastep.running.microbatches import Forward, Microbatch, Prepared
 from nemo_datastep.topology import Rank
 
 Finish = Callable[[object, Microbatch], Tensor]  # from the last stage's output to the sum to derive
 
 
+class Filler(Protocol):
+    """It runs a chunk again on the last `microbatch`. Before the first, it needs one of a DP peer's, and its calls."""
+
+    microbatch: Microbatch | None
+    lender: int | None
+    borrowers: list[int]
+
+
 class Backend(Protocol):
-    """It has a rank and a filler for each of this process's chunks."""
+    """It has a rank for each of this process's chunks, and a filler if it repeats its own calls."""
 
     world: World
     device: torch.device

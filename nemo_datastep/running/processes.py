@@ -1,8 +1,11 @@
-"""Fit a layout to the processes of a run."""
+"""Fit a layout to the processes of a run, and end its groups."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from datetime import timedelta
+
+import torch.distributed as dist
 
 from nemo_datastep.errors import LayoutError
 from nemo_datastep.topology import Topology
@@ -24,3 +27,18 @@ def fit_topology(world_size: int, tp: int, pp: int, cp: int, dp: int | None, vp:
     if fitted.dp * cp % ep:
         raise LayoutError(f"ep={ep} adds no processes, so it must divide dp={fitted.dp} x cp={cp}. Pass dp={ep}.")
     return fitted
+
+
+def has_ended(group: dist.ProcessGroup) -> bool:
+    try:
+        dist.get_backend(group)
+    except ValueError:  # torch no longer knows it.
+        return True
+    return False
+
+
+def end_groups(groups: Iterable[dist.ProcessGroup]) -> None:
+    """All their ranks must call. A group's threads end once nothing holds it any more."""
+    for group in groups:
+        if not has_ended(group):
+            dist.destroy_process_group(group)

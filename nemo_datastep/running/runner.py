@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_datastep.errors import BatchError
+from nemo_datastep.errors import BatchError, DataEnded
 from nemo_datastep.feed.checks import Checks, compare_marks
 from nemo_datastep.feed.source import Marks
 from nemo_datastep.feed.steps import TrainStep
@@ -94,7 +94,7 @@ class Runner:
         rank, count = self.world.rank, len(step.batches)
         most, negated_least = [0] * rank.topology.dp, [-(2**31)] * rank.topology.dp
         most[rank.dp], negated_least[rank.dp] = count, -count
-        borrows = not count and self.backend.fillers[0].microbatch is None
+        borrows = not count and any(filler.microbatch is None for filler in self.backend.fillers)
         parts = [[borrows], flags, self.backend.proposal(prepared), most, negated_least]
         agreed = iter(self.world.agree(prepared.error, *(number for part in parts for number in part)))
         (any_borrows,), flags, maxima, most, negated_least = ([next(agreed) for _ in part] for part in parts)
@@ -103,7 +103,7 @@ class Runner:
             raise on_every_rank(BatchError(message))
         if not any(most):
             self.world.agree(step.ran_dry)
-            raise StopIteration
+            raise DataEnded
         return Opened(step, where, prepared, most, flags, next(iter(items[0]), None), bool(any_borrows), maxima)
 
     def compare_ranks(self, opened: Opened, steps_compared: int, marks: Callable[[int], Marks] | None = None) -> None:
@@ -135,7 +135,10 @@ class Runner:
         for scope in prepared.scopes:
             scope.defers = True
         prepared.wait()
-        self.backend.run(prepared, opened.counts, opened.maxima, forward, finish)
+        try:
+            self.backend.run(prepared, opened.counts, opened.maxima, forward, finish)
+        except StopIteration as stop:  # The caller would take it for the end of the data.
+            raise RuntimeError("The forward step raised StopIteration.") from stop
         refusal = next((scope.refusal for scope in prepared.scopes if scope.refusal), None)
         return self._sum_up(sums, refusal, flag(), outputs)
 
@@ -171,19 +174,23 @@ class Runner:
         return prepared or prepare(self.data_step, [*items] * (len(self.ranks) // len(items)), self.ranks, seed=seed)
 
     def _lend(self, opened: Opened) -> None:
-        """Give the ranks that have never had a batch one for their fillers."""
-        world, fillers, lent = self.world, self.backend.fillers, b""
+        """Give the ranks that have never had a batch one for their fillers, and a peer that sends them its calls."""
+        world, fillers = self.world, self.backend.fillers
+        lender = next(dp for dp, count in enumerate(opened.counts) if count)
+        borrows, lent = not opened.step.batches and fillers[0].microbatch is None, b""
         with world.together():
-            if world.speaks_for_replica and world.rank.dp == next(dp for dp, n in enumerate(opened.counts) if n):
+            if world.speaks_for_replica and world.rank.dp == lender:
                 lent = pickle.dumps(opened.to_lend)
-        lent = max(world.gather(lent))
+        lent, peers, who_borrows = max(world.gather(lent)), world.dp_peers(), world.gather(borrows)
         with world.together():
-            if not opened.step.batches and fillers[0].microbatch is None:
+            if borrows:
                 borrowed = prepare(self.data_step, [[pickle.loads(lent)]] * len(fillers), self.ranks, seed=0)
                 if borrowed.error is not None:
                     raise borrowed.error
                 for filler, (microbatch,) in zip(fillers, borrowed.by_chunk, strict=True):
-                    filler.microbatch = microbatch
+                    filler.microbatch, filler.lender = microbatch, peers[lender]
+        for filler in fillers if world.rank.dp == lender else ():
+            filler.borrowers = [peer for peer in peers if who_borrows[peer]]
 
     def _sum_up(self, sums: list[Tensor], refusal: Exception | None, flag: bool, outputs: list[object]) -> Outcome:
         """One sum on the device carries the loss, and all that is known only after the schedule."""

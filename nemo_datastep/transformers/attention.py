@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -13,6 +12,7 @@ from torch.distributed import ProcessGroup
 from nemo_datastep.attention import Documents, attend, plan_segments
 from nemo_datastep.errors import LayoutError
 from nemo_datastep.step import names
+from nemo_datastep.transformers.origin import origin_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -27,13 +27,15 @@ _SETTINGS = (
 _ARGUMENTS = ("softcap", "s_aux", "position_bias", "head_mask")
 
 
-@dataclass
 class Packing:
-    """What `causal_lm_step` passes through the model to its attention. `calls` counts the layers that got it."""
+    """What `causal_lm_step` passes through the model to its attention. `calls` counts the layers that got it.
 
-    documents: Documents
-    group: ProcessGroup | None
-    calls: int = 0
+    It is no dataclass: FSDP2 copies those as it casts a layer's inputs, and the copies would get the count.
+    """
+
+    def __init__(self, documents: Documents, group: ProcessGroup | None) -> None:
+        self.documents, self.group = documents, group
+        self.calls = 0
 
 
 def use_packed_attention(model: PreTrainedModel) -> PreTrainedModel:
@@ -46,6 +48,7 @@ def use_packed_attention(model: PreTrainedModel) -> PreTrainedModel:
     model.set_attn_implementation(NAME)
     if model.config._attn_implementation != NAME:
         raise _refusal(type(model).__name__, "attention that bypasses transformers' AttentionInterface")
+    origin_of(model)  # Its source is surest to be there now, right after loading.
     return model
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import fnmatch
 import json
-import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -15,28 +15,77 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from nemo_datastep.feed.world import World
+from nemo_datastep.transformers.stopping import stop_at_the_end_of_a_turn
 
 CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
 _DRAFT = ".saving"
 # All that a model needs beside its weights, by exact names, since a save replaces them. No code is among it.
-_SETTINGS = (
+_SETTINGS_BY_NAME = (
     *(CONFIG, "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "spiece.model"),
-    *("sentencepiece.bpe.model", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("sentencepiece.bpe.model", "chat_template.jinja", "chat_template.json"),
 )
+_FURTHER_TEMPLATES = "additional_chat_templates/*.jinja"
+_SETTINGS = (*_SETTINGS_BY_NAME, _FURTHER_TEMPLATES)
 _WEIGHTS = (SINGLE, INDEX, "model-[0-9]*.safetensors")
 
 
-def local_folder(name_or_folder: str | os.PathLike[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def settings_folder(name_or_folder: str | os.PathLike[str], may_fetch: bool = True) -> Path:
+    """A local folder with all of a model but, perhaps, its weights. Files go by name, since a mirror may list none."""
     from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils import validate_repo_id
+    from transformers.utils import cached_file
 
     if Path(name_or_folder).is_dir():
         return Path(name_or_folder).resolve()
     try:
-        return Path(snapshot_download(str(name_or_folder), allow_patterns=[*_SETTINGS, "model*.safetensors", INDEX]))
+        validate_repo_id(name := str(name_or_folder))
     except HFValidationError as error:
         raise FileNotFoundError(f"{name_or_folder} is neither a folder nor a model's name.") from error
+    if (config := cached_file(name, CONFIG, local_files_only=not may_fetch)) is None:
+        raise FileNotFoundError(f"{name} has no {CONFIG}.")
+    for file in (*_SETTINGS_BY_NAME, *_further_templates(name)) if may_fetch else ():
+        _fetch_if_there(name, file)
+    return Path(config).parent
+
+
+def local_folder(name_or_folder: str | os.PathLike[str]) -> Path:
+    """With the weights."""
+    from transformers.utils import cached_file
+
+    folder, name = settings_folder(name_or_folder), str(name_or_folder)
+    if not Path(name).is_dir() and not _fetch_if_there(name, SINGLE) and _fetch_if_there(name, INDEX):
+        for path in weight_files(folder):
+            cached_file(name, path.relative_to(folder).as_posix())
+    return folder
+
+
+def _fetch_if_there(name: str, file: str) -> bool:
+    from transformers.utils import cached_file
+
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False) is not None
+
+
+def _further_templates(name: str) -> list[str]:
+    """Only a listing names these. Where there is none, transformers does without them too."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        return fnmatch.filter(list_repo_files(name), _FURTHER_TEMPLATES)
+    except Exception:  # Each release of the Hub's client has its own errors for a server that does not answer.
+        return []
+
+
+def with_dtype(settings: dict[Path, bytes], dtype: torch.dtype) -> dict[Path, bytes]:
+    """The settings, with a config that names `dtype`, also under the key that older releases read."""
+    config = json.loads(settings[Path(CONFIG)])
+    config |= dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+    return settings | {Path(CONFIG): (json.dumps(config, indent=2) + "\n").encode()}
+
+
+def check_dtype(dtype: torch.dtype | None) -> None:
+    if dtype not in (None, torch.float32, torch.bfloat16, torch.float16, torch.float64):
+        raise ValueError(f"dtype={dtype!r} is no dtype for a model's weights. Pass one such as torch.bfloat16.")
 
 
 def read_settings(folder: Path) -> dict[Path, bytes]:
@@ -60,12 +109,9 @@ def weight_files(folder: Path) -> list[Path]:
 
 class Stored(NamedTuple):
     path: Path
+    name: str
     shape: list[int]
     dtype: torch.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def stored_tensors(folder: Path) -> dict[str, Stored]:
@@ -75,7 +121,7 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
                     shape = (part := file.get_slice(name)).get_shape()
-                    stored[name] = Stored(path, shape, (part[:0] if shape else file.get_tensor(name)).dtype)
+                    stored[name] = Stored(path, name, shape, (part[:0] if shape else file.get_tensor(name)).dtype)
         except SafetensorError as error:
             raise OSError(f"{path} is damaged or incomplete: {error}") from error
     return stored
@@ -99,16 +145,28 @@ def replacing(folder: Path, settings: dict[Path, bytes], world: World) -> Iterat
     The config goes first and comes last, so a folder that is left half done does not load.
     """
     draft = folder / _DRAFT
+    was_half_done = draft.exists()  # The draft then marks the folder as ours to replace.
     with world.together():
         if world.is_first:
             check_replaceable(folder)
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
-            for path, content in settings.items():
+    try:
+        with world.together():
+            for path, content in settings.items() if world.is_first else ():
                 (draft / path).parent.mkdir(exist_ok=True)
                 (draft / path).write_bytes(content)
-    with world.together():
-        yield draft
+        with world.together():
+            yield draft
+        with world.together():
+            if world.is_first:
+                stop_at_the_end_of_a_turn(draft)
+    except Exception:
+        if world.is_first:  # The draft may be what fills the disk.
+            shutil.rmtree(draft, ignore_errors=True)
+            if was_half_done:
+                draft.mkdir()
+        raise
     with world.together():
         if world.is_first:
             for path in draft.glob("*.safetensors"):  # their writer lets only the owner read them

@@ -3,46 +3,113 @@
 from __future__ import annotations
 
 import copy
+import fnmatch
 import os
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 from nemo_datastep import live
+from nemo_datastep.checkpoints.files import plain_name
+from nemo_datastep.errors import LayoutError
 from nemo_datastep.feed.world import World
+from nemo_datastep.transformers.origin import origin_of
+from nemo_datastep.transformers.stopping import GENERATION_CONFIG
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-def save_sharded(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
-    """In the dtype of the folder that it came from, with that one's tokenizer and settings. All ranks must call.
+def save_sharded(model: PreTrainedModel, folder: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
+    """Write the model, with its source's tokenizer and settings, as a folder that transformers loads.
 
-    Rank 0 holds the whole model on the host meanwhile.
+    All ranks must call, and rank 0 holds the whole model on the host meanwhile. Nothing is downloaded.
+
+    Args:
+        model: a causal language model of transformers, sharded or not.
+        folder: a model that is in it is replaced, and other files stay.
+        dtype: of the weights. By default it is the one that training computed in or, where that is not known, each
+            parameter's own. Tensors that the model keeps in float32 stay so.
+
+    Raises:
+        LayoutError: if transformers would not load all of its tensors, as with a peft model's adapters.
+        ValueError: if a weight is not finite in that dtype.
+
+    Example:
+        save_sharded(module.model, "tuned")
     """
-    from transformers import AutoConfig, AutoModelForCausalLM
-
     from nemo_datastep.transformers import folder as folders
 
-    world, source = World(live.current_rank()), folders.local_folder(model.name_or_path)
-    if any(source.glob("model*.safetensors")):
-        dtype = max(folders.stored_tensors(source).values(), key=lambda tensor: tensor.nbytes).dtype
-    else:
-        dtype = AutoConfig.from_pretrained(source, trust_remote_code=False).dtype or torch.float32
+    folders.check_dtype(dtype)
+    world, origin = World(live.current_rank()), origin_of(model, may_fetch=False)
+    if getattr(model, "peft_config", None):
+        raise LayoutError(
+            "save_sharded does not serve peft models: the folder would load as random weights. Save a checkpoint, or "
+            "gather the adapter with torch's get_model_state_dict and pass it to peft's save_pretrained."
+        )
+    dtypes = _parameter_dtypes(model, origin.compute_dtypes, dtype)
+    empty = _empty_like(model, dtype or _main_dtype(model, dtypes))
+    _check_loadable(model, empty)
     weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-    tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
-    with folders.replacing(Path(folder), folders.read_settings(source), world) as draft:
+    tied = _parameter_names(model, with_tied=True) - _parameter_names(model, with_tied=False)
+    with folders.replacing(Path(folder), origin.settings, world) as draft:
         if world.is_first:
-            with torch.device("meta"):
-                empty = AutoModelForCausalLM.from_config(
-                    copy.deepcopy(model.config), dtype=dtype, attn_implementation="eager"
-                )
-            empty.generation_config = model.generation_config
-            kept = {
-                name: value for name, value in weights.items() if name not in tied and isinstance(value, torch.Tensor)
-            }
-            cast = {name: value.to(dtype) if value.is_floating_point() else value for name, value in kept.items()}
+            kept = {name: value for name, value in weights.items() if name not in tied and isinstance(value, Tensor)}
+            cast = {name: value.to(dtypes.get(name, value.dtype)) for name, value in kept.items()}
             folders.check_finite(cast)
             empty.save_pretrained(draft, state_dict=cast)
+            # Not through save_pretrained, which refuses settings that from_pretrained has taken.
+            model.generation_config.to_json_file(draft / GENERATION_CONFIG)
+
+
+def _parameter_dtypes(
+    model: PreTrainedModel, computed_in: dict[str, torch.dtype], asked: torch.dtype | None
+) -> dict[str, torch.dtype]:
+    """Buffers are not among them: neither autocast nor FSDP2 casts those, so they keep their own."""
+    declared = (getattr(model, name, None) or () for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
+    kept_in_float32 = [f"*{pattern}*" for patterns in declared for pattern in patterns]
+    dtypes = {}
+    for wrapped_name, parameter in model.named_parameters():
+        name = plain_name(wrapped_name)
+        stays = parameter.dtype is torch.float32 and any(fnmatch.fnmatchcase(name, one) for one in kept_in_float32)
+        if stays or not parameter.is_floating_point():
+            dtypes[name] = parameter.dtype
+        else:
+            dtypes[name] = asked or computed_in.get(name, parameter.dtype)
+    return dtypes
+
+
+def _main_dtype(model: PreTrainedModel, dtypes: dict[str, torch.dtype]) -> torch.dtype:
+    """That of most of the weights, which the config is to name."""
+    sizes: Counter[torch.dtype] = Counter()
+    for name, parameter in model.named_parameters():
+        sizes[dtypes[plain_name(name)]] += parameter.numel() * parameter.is_floating_point()
+    return sizes.most_common(1)[0][0]
+
+
+def _empty_like(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+    """The model that transformers will build from the folder, without weights."""
+    from transformers import AutoModelForCausalLM, GenerationConfig
+
+    with torch.device("meta"):
+        empty = AutoModelForCausalLM.from_config(copy.deepcopy(model.config), dtype=dtype, attn_implementation="eager")
+    empty.generation_config = GenerationConfig()
+    return empty
+
+
+def _check_loadable(model: PreTrainedModel, empty: PreTrainedModel) -> None:
+    own = {plain_name(name): parameter.shape for name, parameter in model.named_parameters()}
+    expected = {name: parameter.shape for name, parameter in empty.named_parameters()}
+    if odd := sorted(name for name, _ in own.items() ^ expected.items()):
+        raise LayoutError(
+            f"'{odd[0]}' is not as in the {type(empty).__name__} that the model's config describes, so the folder "
+            "would not load as this model. Merge or remove what was added, or make the config say what was changed."
+        )
+
+
+def _parameter_names(model: PreTrainedModel, with_tied: bool) -> set[str]:
+    return {plain_name(name) for name, _ in model.named_parameters(remove_duplicate=not with_tied)}

@@ -45,7 +45,7 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
     random_model(num_hidden_layers=1).save_pretrained(root / "model")
     write_data(root / "data.jsonl")
-    write_data(root / "other.jsonl", SAMPLES[::-1])
+    write_data(root / "other.jsonl", [{key: values.flip(0) for key, values in one.items()} for one in SAMPLES])
     return root
 
 
@@ -54,8 +54,8 @@ def outcomes(root):
     return [own[script] for own in on_ranks(2, runs, root) for script in SCRIPTS]
 
 
-def test_sigterm_ends_with_an_error_that_names_the_way_on(outcomes):
-    assert [own["stopped"] for own in outcomes] == [("Stopped by SIGTERM. Go on with --resume.", False)] * 4
+def test_sigterm_ends_with_an_error_and_writes_no_model(outcomes):
+    assert [own["stopped"] for own in outcomes] == [(143, False)] * 4
 
 
 def test_a_terminated_run_goes_on_after_its_last_step(root, outcomes):
@@ -66,7 +66,7 @@ def test_a_terminated_run_goes_on_after_its_last_step(root, outcomes):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("other data", "--data of 5 samples"),
+        ("other data", "holds other samples"),
         ("other script", "was trained with"),
         ("other loss", "was trained with"),
         ("fewer steps", "2 steps already"),

@@ -215,7 +215,7 @@ def test_a_switch_and_a_resume_are_each_logged_once(caplog):
     ]
 
 
-def test_resuming_a_million_samples_in_reads_none_of_them():
+def test_resuming_a_million_samples_in_reads_only_the_fingerprints_samples():
     dataset = CountsItsReads(1_100_000)
 
     def make():
@@ -225,7 +225,7 @@ def test_resuming_a_million_samples_in_reads_none_of_them():
     list(itertools.islice(first, 20))
     second.load_state_dict(first.state_dict())
     expected, dataset.reads = next(iter(first)), 0
-    assert (torch.equal(next(iter(second)), expected), dataset.reads) == (True, 50_000)
+    assert (torch.equal(next(iter(second)), expected), dataset.reads) == (True, 50_000 + 2 * 32)
 
 
 def test_a_stateful_stream_is_not_read_again():

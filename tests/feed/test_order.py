@@ -48,7 +48,7 @@ def run(make, dp, global_batch, until, state=None, skipped=()):
         feed = make().new_feed(Shard(rank, Topology(dp=dp)))
         if state is not None:
             feed.load_state_dict(json.loads(json.dumps(state, default=torch.Tensor.tolist)))
-        reader = StepReader(feed, Ramp(lambda step: global_batch(step) // dp), skipped, False, False)
+        reader = StepReader(feed, Ramp(lambda step: global_batch(step) // dp), skipped, False, False, True)
         steps = [reader.peek(index) for index in range(until - feed.step)]
         assert not [step.error for step in steps if step.error]
         of_ranks.append([[] if step.is_skipped else [flat([batch]) for batch in step.batches] for step in steps])
@@ -150,7 +150,7 @@ def test_the_state_of_indexed_data_does_not_grow_with_dp():
 def test_each_rank_loads_only_its_own_batches_and_none_of_a_skipped_step():
     dataset = CountsItsReads(24)
     run(lambda: staged(("a", 0, DataLoader(dataset))), 3, lambda _: 6, 4, skipped={1})
-    assert dataset.reads == 18
+    assert dataset.reads == 18 + 3 * 2 * 24  # and, for its fingerprint, every sample twice
 
 
 class Thrice(DistributedSampler):

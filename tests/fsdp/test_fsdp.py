@@ -143,7 +143,7 @@ def test_uneven_stages_with_clipping_train_and_resume_at_another_layout_like_one
     assert [own[:2] for own in two_ranks[under_lightning]] == [(pytest.approx(expected, abs=1e-5),) * 2] * 2
 
 
-def test_the_example_trains_resumes_and_writes_a_model_in_the_sources_dtype(tmp_path):
+def test_the_example_trains_resumes_and_writes_a_model_in_the_dtype_of_its_training(tmp_path):
     source = random_model(tie_word_embeddings=True).bfloat16()
     source.generation_config.max_new_tokens = 7
     source.save_pretrained(tmp_path / "source")
@@ -154,8 +154,8 @@ def test_the_example_trains_resumes_and_writes_a_model_in_the_sources_dtype(tmp_
     *expected, last = reference_losses(loaded(tmp_path / "source", dtype=torch.float32), 5, 1e-3)
     assert list(logged(tmp_path / "logs").values()) == pytest.approx(expected, abs=1e-4)
     trained = loaded(tmp_path / "out", dtype="auto")
-    assert (trained.dtype, trained.generation_config.max_new_tokens) == (torch.bfloat16, 7)
-    assert mean_loss(trained.float()).item() == pytest.approx(last, abs=0.02)
+    assert (trained.dtype, trained.generation_config.max_new_tokens) == (torch.float32, 7)
+    assert mean_loss(trained).item() == pytest.approx(last, abs=1e-4)
 
 
 @pytest.mark.parametrize(

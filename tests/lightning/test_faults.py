@@ -80,7 +80,7 @@ import sys
 sys.path.insert(0, {tests!r})
 from lightning.pytorch.callbacks import ModelCheckpoint
 from models import Module, fit, loader
-from nemo_datastep.lightning import stepping
+from nemo_datastep.lightning import saving
 
 class Fails(Module):
     def training_step(self, batch):
@@ -88,7 +88,7 @@ class Fails(Module):
             raise ValueError("on one rank")
         return super().training_step(batch)
 
-stepping.SECONDS_TO_MEET_AFTER_AN_ERROR = 1
+saving.SECONDS_TO_MEET_AFTER_AN_ERROR = 1
 saving = ModelCheckpoint("saved", every_n_train_steps=2, save_on_exception=True, save_last=True)
 fit(loader(9), {{"pp": 2}}, Fails(num_layers=2), callbacks=[saving], enable_checkpointing=True)
 """

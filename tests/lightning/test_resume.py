@@ -204,7 +204,9 @@ def finish(layout, path):
     return module.seen, module.losses
 
 
-@pytest.mark.parametrize(("target", "last_saved"), [("os.fsync", 4), ("pathlib.Path.rmdir", 5)])
+@pytest.mark.parametrize(
+    ("target", "last_saved"), [("os.fsync", 4), ("nemo_datastep.checkpoints.writing._checkpoint_parts", 5)]
+)
 def test_a_real_run_killed_during_a_save_resumes(tmp_path, target, last_saved):
     with pytest.raises((ChildProcessError, AssertionError), match=r"died with -9|rank 1 failed"):
         on_ranks(2, killed_while_saving, tmp_path, target)
@@ -285,7 +287,7 @@ def checks():
         with pytest.raises(BatchError, match=message):
             fit(data, layout, small())
     assert len(fit(constant, DP2 | {"checks": Checks(dp_differs=False)}, small()).losses) == 2
-    fit(loader(20), DP2, small(), max_steps=5).trainer.save_checkpoint("five.ckpt")
+    fit(spoiled(20, 12, tokens=negative), DP2, small(), max_steps=5).trainer.save_checkpoint("five.ckpt")
     with pytest.raises(BatchError, match="Step 6"):
         fit(spoiled(20, 12, tokens=negative), DP2, small(), ckpt_path="five.ckpt")
     return fit(own_order, DP2, small(), use_distributed_sampler=False).seen

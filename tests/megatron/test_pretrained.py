@@ -56,7 +56,7 @@ def logits_of(chunk, batch):
 def in_and_out(layout, folders, out):
     results = {}
     with parallel_run(**layout, cuda=False):
-        save_pretrained(load_pretrained(folders / "bf16"), out / "bf16")
+        save_pretrained(load_pretrained(folders / "bf16"), out / "bf16", dtype=torch.bfloat16)
         for name in MODELS:
             chunks = load_pretrained(folders / name)
             logits = MegatronParallel(chunks, forward_step=logits_of).predict(iter([{"tokens": IDS}]))

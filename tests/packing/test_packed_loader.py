@@ -122,7 +122,9 @@ class Counting(list):
 
 def test_with_lengths_a_rank_reads_its_own_samples_alone_and_their_draws_know_no_layout():
     def read():
-        rows = list(packed(data := Counting(ragged([3] * 12)), lengths=[3] * 12, samples_per_step=6))
+        loader = packed(data := Counting(ragged([3] * 12)), lengths=[3] * 12, samples_per_step=6)
+        data.read.clear()  # those of the fingerprint
+        rows = list(loader)
         assert data.read == [n for row in rows for n in row["id"].tolist()]
         return [pair for row in rows for pair in zip(row["id"].tolist(), row["draw"].tolist(), strict=True)]
 
@@ -224,3 +226,22 @@ def test_truncating_says_what_it_cut(caplog):
     packed((3, 13, 20), too_long="truncate")
     assert "2 of 3 samples" in caplog.text
     assert "cuts 9 tokens" in caplog.text
+
+
+def answered_from(start, length=8):
+    return {"input_ids": [7] * length, "labels": [-100] * start + [7] * (length - start)}
+
+
+@pytest.mark.parametrize("gives_lengths", [False, True])
+def test_truncation_names_the_samples_that_it_leaves_without_a_label_and_refuses_to_leave_none(gives_lengths, caplog):
+    def truncated(samples):
+        lengths = [len(next(iter(sample.values()))) for sample in samples] if gives_lengths else None
+        return PackedLoader(samples, max_tokens=4, samples_per_step=2, too_long="truncate", lengths=lengths)
+
+    only_its_first = {"input_ids": [7] * 8, "labels": [7, -100, -100, -100, 7, 7, 7, 7]}
+    truncated([answered_from(3), answered_from(4), answered_from(8), answered_from(1, 3), only_its_first])
+    assert "cuts off all labels of 2 samples (1, 4)" in caplog.text
+    weighted = {"tokens": [7] * 8, "labels": [7] * 8, "loss_mask": [0] * 4 + [1] * 4}
+    for samples in ([answered_from(4), answered_from(6)], [weighted]):
+        with pytest.raises(BatchError, match="no label is left to train on"):
+            truncated(samples)

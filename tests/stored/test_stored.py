@@ -18,7 +18,7 @@ from nemo_datastep import ResumeError, RoundRobin, current_rank
 from nemo_datastep.feed.feed import merged
 
 STORED = ROOT / "tests/stored"
-PACKED_VERSIONS = [2]
+PACKED_VERSIONS = [2, 3]
 
 
 def stored(version):
@@ -44,7 +44,7 @@ def rest(kind, state, count=12, pause=0):
 
 
 @pytest.mark.parametrize("pause", [0, 2])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("kind", FEEDS)
 def test_each_ranks_state_goes_on_with_the_very_same_batches(kind, version, pause):
     ranks = stored(version)["feeds"][kind]
@@ -86,7 +86,7 @@ def from_checkpoints(version, layout):
     return found
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_checkpoints_from_dp_2_open_at_dp_2_and_dp_1(version):
     two, one = on_ranks(2, from_checkpoints, version, {"dp": 2}), alone(from_checkpoints, version, {"microbatches": 2})
     for kind, run in stored(version)["runs"].items():
@@ -127,15 +127,15 @@ def test_a_packed_state_from_inside_a_step_goes_on_with_the_same_rows(version):
     assert [row["input_ids"][0].tolist() for row in loader] == stored_packed(version)["rest"]
 
 
-def from_packed_checkpoints():
+def from_packed_checkpoints(dp):
     cases = itertools.product(PACKED_VERSIONS, KINDS)
     paths = {(version, kind): STORED / f"format-{version}-packed-{kind}.ckpt" for version, kind in cases}
-    return {case: tune(case[1], ckpt_path=path).losses for case, path in paths.items()}
+    return {case: tune(case[1], layout={"dp": dp}, ckpt_path=path).losses for case, path in paths.items()}
 
 
 @pytest.mark.parametrize("world", [1, 2])
 def test_packed_runs_of_both_strategies_go_on_with_their_moments_and_schedule(world):
-    for (version, kind), losses in on_ranks(world, from_packed_checkpoints)[0].items():
+    for (version, kind), losses in on_ranks(world, from_packed_checkpoints, world)[0].items():
         assert losses == pytest.approx(stored_packed(version)["losses"][kind][2:], abs=1e-5), (version, kind)
 
 
