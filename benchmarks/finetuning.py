@@ -1,6 +1,7 @@
 """Real tokens a second for one model and the same samples: ours, and transformers' Trainer in three ways."""
 
 import logging
+import statistics
 import tempfile
 import time
 import warnings
@@ -83,7 +84,7 @@ def rows_of(runs):
     for name, run in runs.items():
         if ON_GPU:
             run()  # The first pass loads kernels and chooses one for each shape, which takes longer than the pass.
-        speeds.append(sum(map(len, _IDS)) / run())
+        speeds.append(sum(map(len, _IDS)) / statistics.median(run() for _ in range(5 if ON_GPU else 1)))
         yield name, f"{speeds[-1]:,.0f}", f"{speeds[0] / speeds[-1]:.2f}"
 
 

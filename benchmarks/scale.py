@@ -88,4 +88,4 @@ def main():
     table("Packed rows at CP=4, padded by the step", headings, with_size())
     table("Calls with 4,096 different lengths", ["Calls", "Resident MB"], with_calls())
     table("Stages of 100 MB, each with a worker", ["Switches", "Resident MB", "Worker processes"], with_stages())
-    table("Resuming a shuffled map-style loader", ["Samples in", "Skipped samples read", "Seconds"], with_position())
+    table("Resuming a shuffled map-style loader", ["Samples in", "Further samples read", "Seconds"], with_position())

@@ -19,9 +19,8 @@ def log_probabilities(model, batch):
 
 class DPO(finetune.FineTuning):
     def configure_model(self):
-        if self.model is None:
-            self.model = load_pretrained(self.name)
-            self.reference = Frozen(load_pretrained(self.name), log_probabilities)
+        self.model = load_pretrained(self.name)
+        self.reference = Frozen(load_pretrained(self.name), log_probabilities)
 
     def training_step(self, batch):
         output = log_probabilities(self.model, batch)

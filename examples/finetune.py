@@ -11,11 +11,10 @@ from nemo_datastep.megatron import gpt_forward_step, load_pretrained, save_pretr
 class FineTuning(L.LightningModule):
     def __init__(self, name, lr):
         super().__init__()
-        self.name, self.lr, self.model = name, lr, None
+        self.name, self.lr = name, lr
 
     def configure_model(self):
-        if self.model is None:
-            self.model = load_pretrained(self.name)
+        self.model = load_pretrained(self.name)
 
     def training_step(self, batch):
         return gpt_forward_step(self.model, batch)

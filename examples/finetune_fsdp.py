@@ -13,11 +13,9 @@ from nemo_datastep.transformers import causal_lm_step, save_sharded, use_packed_
 class FineTuning(L.LightningModule):
     def __init__(self, name, lr):
         super().__init__()
-        self.name, self.lr, self.model = name, lr, None
+        self.name, self.lr = name, lr
 
     def configure_model(self):
-        if self.model is not None:
-            return
         model = AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32, trust_remote_code=False)
         self.model = use_packed_attention(model).train()
         layers = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
