@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -34,6 +35,7 @@ preload()
 
 def _rank_main(function, args, rank, world, port, folder):
     gc.freeze()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` would have it ignored.
     multiprocessing.set_start_method("fork", force=True)
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from torch.distributed.checkpoint import Metadata, TensorStorageMetadata
@@ -46,9 +46,22 @@ def check_settings(path: Path, saved: Settings, now: Settings) -> None:
             )
 
 
+def check_groups(saved: Sequence[Collection[str]], now: Sequence[Collection[str]]) -> None:
+    """Of the optimizer, by the names of their parameters. Settings and schedules are stored by a group's number."""
+    if len(saved) != len(now):
+        raise ResumeError(f"The checkpoint has {len(saved)} parameter groups, and the optimizer {len(now)}.")
+    in_any_group = set().union(*saved)
+    for number, (before, names) in enumerate(zip(saved, now, strict=True)):
+        if moved := set(names) & in_any_group - set(before):
+            raise ResumeError(
+                f"'{min(moved)}' is in parameter group {number}, and was saved in another, so it would get that one's "
+                "learning rate. Give the optimizer its groups as they were."
+            )
+
+
 def _are_alike(saved: object, now: object) -> bool:
     if isinstance(saved, float) and isinstance(now, float):
-        return math.isclose(saved, now, rel_tol=_ROUNDING)
+        return math.isclose(saved, now, rel_tol=_ROUNDING) or (math.isnan(saved) and math.isnan(now))
     return saved == now
 
 

@@ -86,8 +86,9 @@ def read(path: str | Path, weights_only: bool | None) -> Saved:
     index = path if path.is_file() else files.index_in(path)
     if index is None:
         raise Damaged(f"{path} is no whole checkpoint: {path / INDEX} is missing. Use another checkpoint.")
-    if not _is_whole_archive(index):
-        raise Damaged.at(index)
+    with index.open("rb") as file:
+        if not _is_whole_archive(file):
+            raise Damaged.at(index)
     with torch.serialization.safe_globals(_NUMPY):
         checkpoint = torch.load(index, map_location="cpu", weights_only=weights_only is not False, mmap=index == path)
     _upgrade(checkpoint, path, written_by="MegatronStrategy" if index.name == INDEX else "FSDP2Strategy")
@@ -100,7 +101,7 @@ def newest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
     It reads every file of the one that it returns, and logs each newer one that it passes over.
 
     Raises:
-        ResumeError: if there are checkpoints, and all of them are damaged.
+        ResumeError: if there are checkpoints, and each is damaged or holds only weights.
 
     Example:
         trainer.fit(module, loader, ckpt_path=newest_checkpoint("logs"))
@@ -110,6 +111,8 @@ def newest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
     for path in sorted(found, key=_time_of_saving, reverse=True):
         try:
             saved = read(path, weights_only=True)
+            if "lr_schedulers" not in saved.checkpoint:  # Lightning writes that key along with the optimizer.
+                raise Damaged(f"{path} holds only weights, so no run can go on from it.")
             for name in saved.shard_files():
                 saved.check_file(name)
         except Damaged as error:
@@ -125,17 +128,22 @@ def newest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
     return None
 
 
-def _time_of_saving(path: Path) -> tuple[int, Path]:
-    return (files.index_in(path) or path).stat().st_mtime_ns, path
+def _time_of_saving(path: Path) -> tuple[float, Path]:
+    """The index says it, since copying a checkpoint changes the times of its files."""
+    try:
+        saved_at = read(path, weights_only=True).checkpoint[KEY]["saved_at"]
+    except (ResumeError, pickle.UnpicklingError):
+        saved_at = None
+    return saved_at or (files.index_in(path) or path).stat().st_mtime, path
 
 
-def _is_whole_archive(source: Path | IO[bytes]) -> bool:
+def _is_whole_archive(source: IO[bytes]) -> bool:
     """torch writes a sum for each member, unless told not to, and never checks it."""
     try:
         with zipfile.ZipFile(source) as archive:
             damaged_member = archive.testzip()
             return damaged_member is None or not _has_sums(archive)
-    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+    except Exception:  # Damaged offsets and flags raise errors of many kinds.
         return False
 
 
@@ -154,5 +162,15 @@ def _upgrade(checkpoint: Checkpoint, path: Path, written_by: str) -> None:
     if ours["version"] == 1 and ours["data"]:  # It has a list of the DP ranks' states.
         states = ours["data"]["feed"]
         ours["data"]["feed"] = merged(states) if states else None
-    lacking: Checkpoint = {"strategy": written_by, "shards": ".", "sums": {}, "model": {}, "metrics": {}, "data": None}
+    lacking: Checkpoint = {
+        "strategy": written_by,
+        "shards": ".",
+        "sums": {},
+        "saved_at": None,
+        "model": {},
+        "optimizer_class": None,
+        "owes_plateau_step": False,
+        "metrics": {},
+        "data": None,
+    }
     checkpoint[KEY] = lacking | ours

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterable
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from nemo_datastep.checkpoints import files
 from nemo_datastep.checkpoints.files import INDEX, KEY, Checkpoint
@@ -45,7 +47,8 @@ def save(path: str | Path, weights: Iterable[tuple[str, Tensor]], write_shards: 
         sums = _sums_of(draft / shards_name, world)
         with world.together():
             if world.is_first:
-                ours = checkpoint[KEY] | {"version": files.FORMAT_VERSION, "shards": shards_name, "sums": sums}
+                ours = checkpoint[KEY] | {"version": files.FORMAT_VERSION, "saved_at": time.time()}
+                ours |= {"shards": shards_name, "sums": sums}
                 _write_index(checkpoint | {KEY: ours}, draft / INDEX)
                 _switch(draft, target, shards_name)
     finally:
@@ -101,7 +104,8 @@ def _checkpoint_parts(folder: Path) -> list[Path]:
 def _write_shards(write_shards: WriteShards, folder: Path, target: Path, world: World) -> Checkpoint:
     with world.together():
         if world.is_first:
-            # megatron-core begins with a small file on the first rank alone, and the others would wait if that failed.
+            # Try the disk. megatron-core begins with a small file on this rank alone, and if that failed, the other
+            # ranks would wait for it.
             folder.with_name(INDEX).write_bytes(bytes(_BYTES_OF_A_SMALL_FILE))
     try:
         return write_shards(folder)
@@ -128,6 +132,12 @@ def _sums_of(folder: Path, world: World) -> dict[str, int]:
 
 
 def _write_index(checkpoint: Checkpoint, path: Path) -> None:
+    for place, value in tree_flatten_with_path(checkpoint)[0]:
+        if isinstance(value, DTensor) and value.to_local().shape != value.shape:
+            raise ValueError(
+                f"checkpoint{keystr(place)} is a sharded tensor outside the module and its optimizer, so only the "
+                "first rank's part would be saved. Make it a buffer of the module, or save its full_tensor()."
+            )
     with path.open("wb") as file:
         torch.save(checkpoint, file)
         file.flush()

@@ -63,6 +63,11 @@ class Builder:
         self._kept: dict[str, Source] = {}
         self._built: list[weakref.ref[object]] = []
 
+    @property
+    def held_sources(self) -> list[Source]:
+        """Those of the loaders that the user holds, which outlast their stages."""
+        return list(self._kept.values())
+
     def introduce(self, loader: Loader, name: str) -> list[str]:
         """Name a loader that the user holds, and its members, without building anything."""
         names = [self._names.setdefault(_identity(loader), name)]

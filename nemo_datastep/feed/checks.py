@@ -43,6 +43,7 @@ class Checks:
     dp_differs: DP ranks do not, and they divide one and the same order and dataset.
     token_ids: ids and trained-on labels are in the vocabulary. `vocab_size` defaults to the model's.
     finite: floats are finite. Attention masks may hold infinities.
+    same_data: a resumed run has the samples that its position was saved in, by their fingerprint.
     """
 
     steps: int = 3
@@ -52,6 +53,7 @@ class Checks:
     token_ids: bool = True
     finite: bool = True
     vocab_size: int | None = None
+    same_data: bool = True
 
     def check_values(self, batch: object) -> None:
         """Raise a `BatchError` that names the first key with an impossible value."""

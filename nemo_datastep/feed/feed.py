@@ -11,7 +11,7 @@ from nemo_datastep.errors import DataExhausted, ResumeError
 from nemo_datastep.feed import migration
 from nemo_datastep.feed.building import Builder
 from nemo_datastep.feed.fetching import as_is
-from nemo_datastep.feed.fingerprint import check_same_data
+from nemo_datastep.feed.fingerprint import WHEN_SAVED, are_alike, check_changed_alike, check_same_data
 from nemo_datastep.feed.loaders import Loader
 from nemo_datastep.feed.source import (
     START_ANEW,
@@ -77,6 +77,7 @@ class Feed:
         self._fingerprints: dict[str, Fingerprint] = {}  # of the sources that have been built
         self._fingerprinted: set[str] = set()  # stages
         self._loaded_fingerprints: dict[str, Fingerprint] = {}  # each waits until its source is opened
+        self._is_inside_loaded_epoch = False
 
     def stage_at(self, step: int) -> Stage:
         return next(stage for stage in reversed(self._stages) if stage.start_step <= step)
@@ -111,6 +112,7 @@ class Feed:
         self.source.restart(epoch, own=False)
         self._drop_unfinished()
         self.has_ended, self.in_step = False, 0
+        self._is_inside_loaded_epoch = False
 
     def open(self) -> None:
         """Get ready to read, which may take long. It refuses a loaded position that the data does not fit."""
@@ -120,9 +122,26 @@ class Feed:
         main_thread_only()
         source.open()
         for name in self._loaded_fingerprints.keys() & self._fingerprints.keys():
-            check_same_data(name, self._loaded_fingerprints[name], self._fingerprints[name])
+            check_same_data(name, self._loaded_fingerprints, self._fingerprints[name])
+            when_saved = self._loaded_fingerprints.get(name + WHEN_SAVED)
+            if when_saved is not None and self._is_inside_loaded_epoch:
+                check_changed_alike(name, when_saved, source.fingerprints(again=True)[name])
             del self._loaded_fingerprints[name]
+            self._loaded_fingerprints.pop(name + WHEN_SAVED, None)
         self._is_open = True
+
+    def changed_fingerprints(self) -> dict[str, Fingerprint]:
+        """Of the datasets in use that are no longer as they were built. It reads their seeded samples again."""
+        sources = self._builder.held_sources if self._current is None else [self._current[1]]
+        now = {name: one for source in sources for name, one in source.fingerprints(again=True).items()}
+        known = now.keys() & self._fingerprints.keys()
+        return {name + WHEN_SAVED: now[name] for name in known if not are_alike(self._fingerprints[name], now[name])}
+
+    def has_the_data_of(self, other: Feed) -> bool:
+        """As far as fingerprints tell. It builds the current source."""
+        self.source  # noqa: B018
+        own, others = self._fingerprints, other._fingerprints
+        return own.keys() == others.keys() and all(are_alike(own[name], others[name]) for name in own)
 
     def read(self, microbatches: int, hold: Callable[[object], object], like: Turn) -> list[object]:
         """This rank's next batches, each passed through `hold`. With none, it raises what their lack means.
@@ -206,6 +225,7 @@ class Feed:
         self.start_at(state["step"], dataclasses.replace(self.shard, seed=state["seed"]))
         self.in_step, self.has_ended, self._planned_for = state["in_step"], state["ended"], state.get("planned_for")
         self._positions, self.consumed = positions, dict(state["consumed"])
+        self._is_inside_loaded_epoch = self.has_epochs
         saved = state["fingerprints"].items()
         self._loaded_fingerprints = {name: one for name, one in saved if one["dp_rank"] in (None, self.shard.rank)}
 

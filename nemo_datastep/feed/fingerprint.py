@@ -17,6 +17,8 @@ from nemo_datastep.feed.randomness import mix
 from nemo_datastep.feed.source import START_ANEW, Fingerprint
 from nemo_datastep.step import names, tree
 
+WHEN_SAVED = " when saved"  # It ends the name of a second fingerprint, of a dataset that has changed in the run.
+
 _SAMPLES_READ = 32
 _TEXT_NAMES = (*names.IDS, *names.LABELS)
 _MOST_AXES = 2  # More make an image, which another machine may decode to slightly other numbers.
@@ -40,15 +42,33 @@ def checksum_of(sample: object) -> int:
     return crc
 
 
-def check_same_data(name: str, saved: Fingerprint, now: Fingerprint) -> None:
+def are_alike(saved: Fingerprint, now: Fingerprint) -> bool:
     """By the checksums that both have. Samples that change from read to read have none."""
-    if saved["count"] != now["count"]:
-        found = f"had {saved['count']} samples when its position was saved, and has {now['count']} now"
-    elif _differ(saved["of_all"], now["of_all"]) or _differ(saved["of_some"], now["of_some"]):
-        found = "holds other samples than it did when its position was saved"
-    else:
+    has_other_samples = _differ(saved["of_all"], now["of_all"]) or _differ(saved["of_some"], now["of_some"])
+    return saved["count"] == now["count"] and not has_other_samples
+
+
+def check_same_data(name: str, saved: Mapping[str, Fingerprint], now: Fingerprint) -> None:
+    """A run may change its dataset as it goes, and its resume may build it as it was at first or as it was last."""
+    if any(are_alike(saved[key], now) for key in (name, name + WHEN_SAVED) if key in saved):
         return
-    raise ResumeError(f"'{name}' {found}. Restore the data as it was. {START_ANEW}")
+    found = "holds other samples than it did when its position was saved"
+    if saved[name]["count"] != now["count"]:
+        found = f"had {saved[name]['count']} samples when its position was saved, and has {now['count']} now"
+    raise ResumeError(
+        f"'{name}' {found}. Restore the data as it was. {START_ANEW} If you have only mended some samples in place: "
+        "checks=Checks(same_data=False)."
+    )
+
+
+def check_changed_alike(name: str, when_saved: Fingerprint, now: Fingerprint) -> None:
+    """The rest of an epoch must come from the dataset as the run had changed it."""
+    if not are_alike(when_saved, now):
+        raise ResumeError(
+            f"The run had changed '{name}' by the time that it was saved, inside an epoch, and it is not changed "
+            "so now. Lightning does not call on_train_epoch_start again there, so make the change in on_train_start "
+            f"too. {START_ANEW}"
+        )
 
 
 def of_own_data(fingerprints: Mapping[str, Fingerprint]) -> dict[str, Fingerprint]:
@@ -63,7 +83,7 @@ def _differ(saved: int | None, now: int | None) -> bool:
 def _as_bytes(value: object) -> bytes:
     """Floats are left out, since preprocessing may round them differently on another machine."""
     if isinstance(value, str):
-        is_path = "/" in value and len(value.split()) == 1
+        is_path = "/" in value and value.isascii() and len(value.split()) == 1
         return b"" if is_path else value.encode(errors="surrogatepass")
     if isinstance(value, bytes):
         return value

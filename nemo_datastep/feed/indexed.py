@@ -141,7 +141,7 @@ class Indexed:
             marks[self.name, "dataset", f"{epoch} {number}"] = fetching.sample_checksum(self._given, indices, reads)
         return marks
 
-    def fingerprints(self) -> dict[str, Fingerprint]:
+    def fingerprints(self, again: bool = False) -> dict[str, Fingerprint]:
         count = length_of(self._given.dataset)
         if count is None or self._has_state:  # Reading a sample would change that state.
             return {}

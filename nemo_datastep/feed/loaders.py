@@ -119,7 +119,7 @@ def _start_worker(
     rank: Rank, is_shielded: bool, users: Callable[[int], None] | None, ours: Callable[[], None] | None, worker: int
 ) -> None:
     live.remain(rank)  # a spawned worker has no process groups to tell it
-    if is_shielded:  # A spawned worker has not inherited that either.
+    if is_shielded:  # A fork server's worker has not inherited that.
         shield_this_worker()
     if users is not None:
         users(worker)

@@ -84,6 +84,9 @@ class OwnRandomness:
 
     `drew` says that the last watched entry drew a number, and `draws` counts those. The generators are shared by
     all threads, so whoever reads ahead in one must know whether they are in use.
+
+    Inside `drawing_only_after`, it swaps Python's and NumPy's generators as it is entered, and torch's only at the
+    first draw, by `take_torchs_generator`. `_has_torch` says whether that one has been swapped, and must go back.
     """
 
     draws: ClassVar[int] = 0

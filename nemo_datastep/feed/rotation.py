@@ -84,8 +84,8 @@ class Rotation:
     def marks(self, reads: int) -> Marks:
         return {key: mark for member in self._members for key, mark in member.marks(reads).items()}
 
-    def fingerprints(self) -> dict[str, Fingerprint]:
-        return {name: one for member in self._members for name, one in member.fingerprints().items()}
+    def fingerprints(self, again: bool = False) -> dict[str, Fingerprint]:
+        return {name: one for member in self._members for name, one in member.fingerprints(again).items()}
 
     def close(self) -> None:
         for member in self._members:

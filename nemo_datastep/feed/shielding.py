@@ -13,9 +13,9 @@ import multiprocessing.connection
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
+from typing import Any
 from unittest.mock import patch
-
-from torch.utils.data._utils import signal_handling
 
 _SIGNALS_OF_THE_JOB = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _SECONDS_TO_END = 1.0
@@ -26,19 +26,26 @@ _runs: list[object] = []
 def shielding_workers() -> Iterator[None]:
     """Workers that start inside it ignore those signals. They still end with their loader, and with their parent.
 
-    `worker_init_fn` reaches only the loaders that we build. This private function of torch 2.6 to 2.13 is called by
-    every forked worker, also those of a loader inside the user's generator.
+    torch has no hook that runs before a worker's imports, which take seconds, or that reaches a loader inside the
+    user's generator. So the signals are blocked as the process starts, which it inherits.
     """
-    set_handlers = signal_handling._set_worker_signal_handlers
+    start = BaseProcess.start
 
-    def set_handlers_and_shield() -> None:
-        set_handlers()
-        shield_this_worker()
+    def start_shielded(process: Any) -> None:
+        is_worker = getattr(process._target, "__name__", "") == "_worker_loop"  # torch's, or torchdata's
+        # A fork server would hand the block on to all that it ever starts. Its workers shield themselves.
+        is_from_server = (getattr(process, "_start_method", None) or multiprocessing.get_start_method()) == "forkserver"
+        blocked = _SIGNALS_OF_THE_JOB if is_worker and not is_from_server else ()
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+        try:
+            start(process)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     _end_workers_at_exit()
     _runs.append(None)
     try:
-        with patch.object(signal_handling, "_set_worker_signal_handlers", set_handlers_and_shield):
+        with patch.object(BaseProcess, "start", start_shielded):
             yield
     finally:
         _runs.pop()

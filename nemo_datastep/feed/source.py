@@ -127,8 +127,11 @@ class Source(Protocol):
     def marks(self, reads: int) -> Marks:
         """What all DP ranks must have alike. A sample has no checksum if it changes within `reads` reads."""
 
-    def fingerprints(self) -> dict[str, Fingerprint]:
-        """By name, of the datasets in it that can be read by index. It may read samples, in the main thread."""
+    def fingerprints(self, again: bool = False) -> dict[str, Fingerprint]:
+        """By name, of the datasets in it that can be read by index. It may read samples, in the main thread.
+
+        With `again`, it does so even if it knows what they were when the loader was made.
+        """
 
     def close(self) -> None:
         """Let go of workers and buffers."""

@@ -138,7 +138,7 @@ class Stream:
     def marks(self, reads: int) -> Marks:
         return {}
 
-    def fingerprints(self) -> dict[str, Fingerprint]:
+    def fingerprints(self, again: bool = False) -> dict[str, Fingerprint]:
         return {}  # It is known by the first batch of an epoch, since looking at any other would use it up.
 
     def close(self) -> None:

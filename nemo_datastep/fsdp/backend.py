@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import gc
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -18,7 +19,7 @@ from nemo_datastep.feed.world import World
 from nemo_datastep.fsdp import internals, precision
 from nemo_datastep.running.backend import Finish
 from nemo_datastep.running.filler import filling
-from nemo_datastep.running.lending import borrowed_calls, lending_calls
+from nemo_datastep.running.lending import borrowed_calls, lead_to, lending_calls, tensors_in
 from nemo_datastep.running.loss import no_loss
 from nemo_datastep.running.microbatches import Forward, Microbatch, Prepared
 from nemo_datastep.transformers import origin
@@ -94,10 +95,16 @@ class Accumulation:
 
     def _run_one(self, microbatch: Microbatch, forward: Forward, finish: Finish, borrowers: list[int]) -> None:
         with live.inside(microbatch.scope):
-            with lending_calls(self._all_models, borrowers, self.world, self.device.type):
+            with lending_calls(self._all_models, borrowers, self.world, self.device.type) as outputs:
                 total = finish(forward(self._model, microbatch), microbatch)
-            if torch.is_grad_enabled():
-                total.backward()
+            if not torch.is_grad_enabled():
+                return
+            # A backward pass through a call that the loss does not use would wait for collectives that never come.
+            is_used = lead_to(total, tensors_in(outputs)) if borrowers else []
+            for borrower in borrowers:
+                self.world.send(is_used, borrower)
+            outputs.clear()  # They may hold the logits, which the backward pass frees.
+            total.backward()
 
     def _fill(self, lender: int) -> None:
         outputs = []
@@ -106,7 +113,8 @@ class Accumulation:
                 scope.layout = call.layout
                 outputs.append(call.repeat(self._all_models[call.model_number], self.device.type))
             if torch.is_grad_enabled():
-                no_loss(outputs).backward()
+                used = itertools.compress(tensors_in(outputs), self.world.receive(lender))
+                no_loss(list(used)).backward()
 
     def _prepare_lending(self) -> list[int]:
         """Returns the DP peers' processes. Every sharded model meets other ranks, also one that the module hides."""

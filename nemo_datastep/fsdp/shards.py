@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.optim import Optimizer
 
 from nemo_datastep.checkpoints.files import plain_name
-from nemo_datastep.checkpoints.matching import Shapes, shapes_in
+from nemo_datastep.checkpoints.matching import Shapes, check_groups, shapes_in
 from nemo_datastep.errors import ResumeError
 
 WEIGHTS, OPTIMIZER = "state_dict", "optimizer_0"
@@ -71,7 +71,7 @@ def load_weights(folder: Path, metadata: dcp.Metadata, module: nn.Module) -> Non
 
 def load_optimizer(folder: Path, metadata: dcp.Metadata, module: nn.Module, optimizer: Optimizer) -> None:
     """The settings come first, since they decide what state the optimizer keeps."""
-    _load_group_settings(folder, metadata, optimizer)
+    _load_group_settings(folder, metadata, optimizer, _names(module))
     places = _places_under(metadata, OPTIMIZER, "state")
     saved_names = {place[0] for place in places.values()}
     names = _names(module)
@@ -109,15 +109,16 @@ def load_whole_optimizer(state: State, module: nn.Module, optimizer: Optimizer) 
     set_optimizer_state_dict(module, optimizer, by_name, options=StateDictOptions(full_state_dict=True))
 
 
-def _load_group_settings(folder: Path, metadata: dcp.Metadata, optimizer: Optimizer) -> None:
+def _load_group_settings(folder: Path, metadata: dcp.Metadata, optimizer: Optimizer, names: dict[Tensor, str]) -> None:
     places, groups = _places_under(metadata, OPTIMIZER, "param_groups"), optimizer.param_groups
-    saved_groups = len({place[0] for place in places.values()})
-    if saved_groups != len(groups):
-        raise ResumeError(f"The checkpoint has {saved_groups} parameter groups, and the optimizer {len(groups)}.")
-    places = {key: place for key, place in places.items() if place[1] not in ("params", "param_names")}
     values = {key: _room_for(metadata.state_dict_metadata[key]) for key in places}
     dcp.load(values, checkpoint_id=folder)
+    members = {place[0]: values[key] for key, place in places.items() if place[1] == "params"}
+    saved_groups = [members[number] for number in sorted(members)]
+    check_groups(saved_groups, [[names[parameter] for parameter in group["params"]] for group in groups])
     for key, (number, setting, *inside) in places.items():
+        if setting in ("params", "param_names"):
+            continue
         value, live = values[key], groups[number].get(setting)
         if inside:  # torch stores a list of tensors item by item, such as betas on a device.
             _at(live, tuple(inside)).copy_(value)
@@ -127,7 +128,7 @@ def _load_group_settings(folder: Path, metadata: dcp.Metadata, optimizer: Optimi
             )
 
 
-def _room_for(item: object) -> Tensor | None:
+def _room_for(item: object) -> Any:
     if isinstance(item, dcp.TensorStorageMetadata):
         return torch.empty(item.size, dtype=item.properties.dtype)
     return None

@@ -71,7 +71,7 @@ class FSDP2Strategy(StepStrategy, ModelParallelStrategy):
         rank = self._active.enter_context(groups.laid_out(self.topology, self.timeout, lambda: trainer.interrupted))
         return World(rank, self.timeout)
 
-    def model_setting(self) -> object:
+    def built_for(self) -> object:
         return self.name, dist.group.WORLD  # It is sharded over all ranks, at any CP size.
 
     def set_up_model(self, trainer: pl.Trainer) -> None:

@@ -165,8 +165,9 @@ def _evaluation_loops(trainer: Trainer) -> list[Private]:
     return [trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
 
 
-def reloads_loaders(trainer: Trainer) -> bool:
-    return bool(trainer.reload_dataloaders_every_n_epochs)
+def reloads_at(trainer: Trainer, epoch: int) -> bool:
+    every = trainer.reload_dataloaders_every_n_epochs
+    return bool(every) and epoch % every == 0
 
 
 def syncs_batch_norm(trainer: Trainer) -> bool:
@@ -205,11 +206,12 @@ def drive_training(
     def on_advance_start() -> None:
         fit.setup_data()
         begin_epoch()
-        _call_unchanged(fit, "on_advance_start")
+        _call_without_stop_iteration(fit, "on_advance_start")
         agree_on_stopping()
 
     def on_advance_end() -> None:
-        _call_unchanged(fit, "on_advance_end")
+        fit._restarting = False  # Or Lightning would take this for an epoch's end that it has seen before a resume.
+        _call_without_stop_iteration(fit, "on_advance_end")
         agree_on_stopping()
 
     def advance(fetcher: Private) -> None:
@@ -220,7 +222,7 @@ def drive_training(
             return
         length = None if fit.max_batches == float("inf") else fit.max_batches
         fetcher.done, fetcher.fetched, fetcher.length = False, loop.batch_progress.current.ready, length
-        _call_unchanged(loop, "advance", fetcher)
+        _call_without_stop_iteration(loop, "advance", fetcher)
         # This rank's wish to stop would make a validation due, and the other ranks do not know of it yet.
         wants_to_stop, trainer.should_stop = trainer.should_stop, False
         next_step_follows = not loop._is_training_done and not loop._should_check_val_fx(fetcher)
@@ -229,17 +231,17 @@ def drive_training(
 
     vars(fit).update(on_advance_start=on_advance_start, on_advance_end=on_advance_end)
     vars(loop).update(advance=advance, _broadcast_sigterm_tensor=lambda: None)
-    loop.on_advance_end = functools.partial(_call_unchanged, loop, "on_advance_end")
+    loop.on_advance_end = functools.partial(_call_without_stop_iteration, loop, "on_advance_end")
 
 
 def watch_evaluations(trainer: Trainer) -> None:
     """Raise where a hook's `StopIteration` would end an evaluation early."""
     for loop in _evaluation_loops(trainer):
         step = "_predict_step" if loop is trainer.predict_loop else "_evaluation_step"
-        setattr(loop, step, functools.partial(_call_unchanged, loop, step))
+        setattr(loop, step, functools.partial(_call_without_stop_iteration, loop, step))
 
 
-def _call_unchanged(loop: Private, method: str, *args: object) -> None:
+def _call_without_stop_iteration(loop: Private, method: str, *args: object) -> None:
     """Call Lightning's own method. Its loops take any `StopIteration` for the end of the data, also one of a hook."""
     try:
         getattr(type(loop), method)(loop, *args)
@@ -340,6 +342,11 @@ def batches_begun(trainer: Trainer) -> int:
 def batches_processed(trainer: Trainer) -> int:
     """A step counts here once its update has been made and counted."""
     return trainer.fit_loop.epoch_loop.batch_progress.total.processed
+
+
+def is_ending_an_epoch(trainer: Trainer) -> bool:
+    epochs = trainer.fit_loop.epoch_progress.current
+    return epochs.processed > epochs.completed
 
 
 def go_back_to(trainer: Trainer, step: int, epoch: int, steps_in_epoch: int) -> None:

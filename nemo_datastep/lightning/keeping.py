@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakSet
 
 import lightning.pytorch as pl
 import torch
@@ -17,57 +17,70 @@ from nemo_datastep.lightning import internals
 
 
 @dataclass(frozen=True)
-class _Kept:
-    """The module's children that hold weights, and the setting that they were built for."""
+class _Learned:
+    """parts: the submodules with weights that were trained or loaded, however they are wrapped since.
+    built_for: the strategy, process groups and precision in which those can run.
+    """
 
-    children: dict[str, ref[nn.Module]]
-    setting: object
+    parts: WeakSet[nn.Module]
+    built_for: object
 
 
-_kept: WeakKeyDictionary[pl.LightningModule, _Kept] = WeakKeyDictionary()
+_learned: WeakKeyDictionary[pl.LightningModule, _Learned] = WeakKeyDictionary()
 
 
-def keep_model(module: pl.LightningModule, setting: object) -> None:
+def note_learning(module: pl.LightningModule, built_for: object) -> None:
     """From now on the module's weights are trained or loaded, so building them again would lose them."""
-    children = {name: ref(child) for name, child in module.named_children() if list(child.parameters())}
-    _kept[module] = _Kept(children, setting)
+    owners = {part: list(part.parameters(recurse=False)) for part in module.modules() if part is not module}
+    trained = [part for part, own in owners.items() if any(parameter.requires_grad for parameter in own)]
+    _learned[module] = _Learned(WeakSet(trained or [part for part, own in owners.items() if own]), built_for)
 
 
-def kept_children(module: pl.LightningModule) -> dict[str, nn.Module]:
-    """Empty if there are none, or if the user has taken one away or put another in its place."""
-    children, kept = dict(module.named_children()), _kept.get(module)
-    if kept is None or any(name not in children or children[name] is not one() for name, one in kept.children.items()):
-        return {}
-    return {name: children[name] for name in kept.children}
+class Building:
+    """Lightning calls `configure_model` for every fit and evaluation. This decides what comes of one such call.
 
+    - If the module holds learned weights that were built for this run too, the call is left out.
+    - If they were built for another, it is made, and may replace them only with a checkpoint to load.
+    - If the user has taken them away, it is made, and the Trainer that trained them refuses to go on.
+    """
 
-def has_lost_its_model(module: pl.LightningModule) -> bool:
-    kept = _kept.get(module)
-    return kept is not None and dict(module.named_children()).keys().isdisjoint(kept.children)
+    def __init__(self, module: pl.LightningModule, built_for: object) -> None:
+        learned = _learned.get(module)
+        self._module = module
+        self._holders = {} if learned is None else _children_that_hold(module, learned.parts)
+        self._fits = learned is not None and learned.built_for == built_for
+        self._were_taken_away = learned is not None and not self._holders
 
+    @contextmanager
+    def around_the_call(self) -> Iterator[None]:
+        if not (self._holders and self._fits):
+            yield
+            return
+        vars(self._module)["configure_model"] = lambda: None
+        try:
+            yield
+        finally:
+            del vars(self._module)["configure_model"]
 
-@contextmanager
-def without_rebuilding(module: pl.LightningModule, setting: object) -> Iterator[None]:
-    """Lightning calls `configure_model` for every fit and evaluation. Inside this, that leaves kept weights alone."""
-    if not kept_children(module) or _kept[module].setting != setting:
-        yield
-        return
-    vars(module)["configure_model"] = lambda: None
-    try:
-        yield
-    finally:
-        del vars(module)["configure_model"]
-
-
-def put_back_if_replaced(module: pl.LightningModule, before: Mapping[str, nn.Module]) -> None:
-    """In another setting `configure_model` has run, and may have replaced what `kept_children` gave before it."""
-    if replaced := [name for name, child in before.items() if getattr(module, name, None) is not child]:
+    def check_nothing_is_lost(self, steps_trained: int) -> None:
+        """Call afterwards, unless a checkpoint is loaded. What was replaced is put back before this raises."""
+        replaced = [name for name, child in self._holders.items() if getattr(self._module, name, None) is not child]
         for name in replaced:
-            setattr(module, name, before[name])
-        raise ValueError(
-            f"configure_model() would replace the trained '{replaced[0]}', which was built for another strategy, "
-            "layout or precision. Keep those as they were, or save a checkpoint and pass it as ckpt_path."
-        )
+            setattr(self._module, name, self._holders[name])
+        if replaced:
+            raise ValueError(
+                f"configure_model() would replace the trained '{replaced[0]}', which was built for another strategy, "
+                "layout or precision. Keep those as they were, or save a checkpoint and pass it as ckpt_path."
+            )
+        if self._were_taken_away and steps_trained:
+            raise ValueError(
+                "configure_model() replaced the trained model, which the module no longer held, with a new one. "
+                "Pass a ckpt_path, or begin anew with a new Trainer."
+            )
+
+
+def _children_that_hold(module: pl.LightningModule, parts: WeakSet[nn.Module]) -> dict[str, nn.Module]:
+    return {name: child for name, child in module.named_children() if any(part in parts for part in child.modules())}
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,26 @@ def for_any_data(at: Progress) -> Progress:
     return at if at.feed is None else replace(at, feed=current(at.feed) | {"fingerprints": {}})
 
 
+def with_the_data_as_it_is_now(at: Progress, feed: Feed) -> Progress:
+    if at.feed is None or not (changed := feed.changed_fingerprints()):
+        return at
+    state = current(at.feed)
+    return replace(at, feed=state | {"fingerprints": state["fingerprints"] | changed})
+
+
+def owes_plateau_step(trainer: pl.Trainer, at: Progress | None) -> bool:
+    """Lightning saves at an epoch's end before it shows that epoch's metrics to a `ReduceLROnPlateau`."""
+    has_metrics = trainer.validating or internals.is_ending_an_epoch(trainer)
+    return at is not None and at.epoch > trainer.current_epoch and has_metrics
+
+
+def make_up_plateau_step(module: pl.LightningModule, metrics: dict[str, Tensor]) -> None:
+    for config in module.trainer.lr_scheduler_configs:
+        is_due = config.interval == "epoch" and module.current_epoch % config.frequency == 0
+        if config.reduce_on_plateau and is_due and config.monitor in metrics:
+            module.lr_scheduler_step(config.scheduler, metrics[config.monitor])
+
+
 class GoingOn(NamedTuple):
     """The feed stands after `unread`, the steps that the fit before had read and not trained on."""
 
@@ -67,12 +87,12 @@ def after_earlier_fit(
     if at.step != trainer.global_step:
         return None
     if earlier.feed.has_epochs and not at.steps_in_epoch:
-        at = replace(at, feed=None)  # Any data may begin the next epoch.
+        at = replace(at, feed=None)  # The next epoch needs no position.
     if cannot_restart(loader):  # It cannot go back over what was read ahead, or be looked at and put back.
         going_on = GoingOn(at, earlier.feed, earlier.unread) if is_same_object else None
     else:
         try:
-            going_on = GoingOn(at, _opened_feed(loader, at, shard, microbatches, world), [])
+            going_on = GoingOn(at, _fitting_feed(loader, at, earlier.feed, shard, microbatches, world), [])
         except ResumeError:
             if is_same_object and isinstance(loader, StagedLoader):
                 raise
@@ -80,18 +100,22 @@ def after_earlier_fit(
     if going_on is not None:
         internals.go_back_to(trainer, at.step, at.epoch, at.steps_in_epoch)
     elif world.is_first:
-        log.info("This is not the data that the last fit stopped in, so it is read from its beginning.")
+        log.info("This is not the data that the last fit stopped in, so it and the optimizer begin anew.")
     return going_on
 
 
-def _opened_feed(loader: Loader, at: Progress, shard: Shard, microbatches: object, world: World) -> Feed:
-    """Opening it finds out whether the position fits. A stream may be read forward for that, which takes long."""
+def _fitting_feed(
+    loader: Loader, at: Progress, earlier: Feed, shard: Shard, microbatches: object, world: World
+) -> Feed:
+    """It raises a `ResumeError` for other data. A stream may be read forward to find out, which takes long."""
     error = None
     with world.patiently():
         try:
             feed = training_feed(loader, at, shard, microbatches)
             if at.feed is not None:
                 feed.open()
+            elif feed.has_epochs and not feed.has_the_data_of(earlier):
+                raise ResumeError("This is other data.")
         except Exception as raised:
             error = raised
     world.agree(error)

@@ -13,11 +13,12 @@ import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ParallelStrategy
 from torch import Tensor
+from torch.optim import Optimizer
 
 from nemo_datastep.checkpoints import files, matching, reading, writing
 from nemo_datastep.checkpoints.files import KEY, Checkpoint
 from nemo_datastep.errors import ResumeError
-from nemo_datastep.feed.world import World
+from nemo_datastep.feed.world import World, on_every_rank
 from nemo_datastep.lightning import internals
 from nemo_datastep.lightning.options import refuse
 
@@ -134,12 +135,19 @@ class SavingStrategy(ParallelStrategy):
             if strict:
                 matching.check_settings(self._saved.path, self._saved.checkpoint[KEY]["model"], self.model_settings())
 
+    def check_same_optimizer(self, optimizer: Optimizer) -> None:
+        """Another kind would take over a learning rate that was not meant for it."""
+        saved, now = self._saved.checkpoint[KEY]["optimizer_class"], type(optimizer).__name__
+        if saved not in (None, now):
+            raise on_every_rank(ResumeError(f"{self._saved.path} was trained with {saved}, and this run has {now}."))
+
     # After an error
 
     def _is_left_alone(self) -> bool:
         """After an error, whether no checkpoint can be made, and no collective may be waited for.
 
-        That is so unless all ranks have failed after the same update, and none of them inside the next.
+        That is so unless all ranks have failed after the same update, and none of them inside the next. The first call
+        waits some seconds for the others to get here.
         """
         module = self.lightning_module
         if module is None or not hasattr(self, "_world") or not module.trainer.interrupted:

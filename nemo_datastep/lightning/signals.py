@@ -37,21 +37,33 @@ class Signals:
     def __init__(self, trainer: pl.Trainer, until_the_end: ExitStack) -> None:
         self._trainer, self._until_the_end = trainer, until_the_end
         self.requeue = self.stop = 0
-        self._first_step = 0
+        self._first_step = self._agreed_stop = 0
+        self._has_saved = False
+        self._path: str | None = None
         internals.take_over_signals(trainer, self._note_requeue, self._note_stop, self._begin_listening)
 
-    def act(self, requeue: int, stop: int) -> None:
+    def note_agreement(self, requeue: int, stop: int) -> None:
         """Call on all ranks between steps, with the numbers that they have agreed on."""
         if requeue:
             internals.save_and_requeue(self._trainer, requeue)
             self.requeue = 0  # Not sooner, since its copies may reach the other ranks a little later.
-        if stop:
-            self._save_and_say_how_to_resume(signal.Signals(stop))
-        if stop == signal.SIGTERM:
-            internals.note_sigterm(self._trainer)
-            raise on_every_rank(SIGTERMException(_EXIT_CODE_OF_SIGTERM))
+        self._agreed_stop = stop
+
+    def save_if_agreed(self) -> None:
+        """For a stop that waits for a validation, which may take longer than the job has."""
+        if self._agreed_stop and not self._has_saved:
+            way_on, self._has_saved = self._save(), True
+            if self._trainer.is_global_zero:
+                log.warning("The run stops after this validation. %s", way_on)
+
+    def stop_if_agreed(self) -> None:
+        if not (stop := self._agreed_stop):
+            return
+        self._save_and_say_how_to_resume(signal.Signals(stop))
         if stop == signal.SIGINT:
             raise on_every_rank(KeyboardInterrupt())  # Lightning exits with 1.
+        internals.note_sigterm(self._trainer)
+        raise on_every_rank(SIGTERMException(_EXIT_CODE_OF_SIGTERM))
 
     def _begin_listening(self) -> None:
         """Lightning has just set its handlers, and it puts all earlier ones back as the run ends."""
@@ -96,7 +108,8 @@ class Signals:
         if trainer.global_step == self._first_step:
             return "Nothing was trained, so start it again as before."
         callback = next((one for one in callbacks if one.save_last), callbacks[0])
-        path = trainer.strategy.broadcast(_path_of_last(callback, trainer.ckpt_path))
+        own_path = callback.last_model_path or self._path or _path_of_last(callback, trainer.ckpt_path)
+        self._path = path = trainer.strategy.broadcast(own_path)
         if callback.save_last:
             callback.last_model_path = path  # So the resumed run goes on writing there.
         trainer.save_checkpoint(path, weights_only=False)
@@ -104,9 +117,7 @@ class Signals:
 
 
 def _path_of_last(callback: ModelCheckpoint, resumed_from: str | Path | None) -> str:
-    """This run's own "last" checkpoint if it has one, and otherwise a new one, so that no other run's is replaced."""
-    if callback.last_model_path:
-        return callback.last_model_path
+    """The "last" checkpoint that this run went on from, and otherwise a new one, so that no other run's is replaced."""
     folder = Path(callback.dirpath or ".").resolve()
     name, extension = callback.CHECKPOINT_NAME_LAST, callback.FILE_EXTENSION
     if resumed_from is not None:

@@ -15,7 +15,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor, nn
+from torch import Tensor
 
 from nemo_datastep.checkpoints.files import KEY, Checkpoint
 from nemo_datastep.feed.checks import Checks
@@ -65,8 +65,10 @@ class StepStrategy(SavingStrategy):
         self._resumed: Progress | None = None
         self._earlier_fit: TrainLoader | None = None
         self._optimization: keeping.Optimization | None = None
-        self._kept_before: dict[str, nn.Module] = {}
-        self._has_lost_its_model = False
+        self._earlier_optimization: keeping.Optimization | None = None
+        self._building: keeping.Building | None = None
+        self._goes_on = False  # from the Trainer's last fit, in the same data
+        self._owes_plateau_step = False
         self._saved_metrics: dict[str, torch.Tensor] = {}
 
     # Processes
@@ -81,6 +83,7 @@ class StepStrategy(SavingStrategy):
         self.topology = fit_topology(self.world_size, size.tp, size.pp, size.cp, self._asked_dp, size.vp, size.ep)
 
     def setup_environment(self) -> None:
+        self._active.close()  # A save that was left out after the last run has left something to undo.
         trainer = self._module.trainer
         options.check_options(trainer, self._module)
         if self._divides is None:
@@ -92,6 +95,7 @@ class StepStrategy(SavingStrategy):
         if trainer.state.fn == TrainerFn.FITTING:
             self._earlier_fit, self.train_loader = self.train_loader, None
             self._last_updated_batch = None
+            self._goes_on = self._owes_plateau_step = False
         self._active.enter_context(torch.random.fork_rng(devices=[]))  # steps reseed it, which must not outlast the run
         # Lightning's own use of torch, which a user can do nothing about, and hears from every rank.
         warnings.filterwarnings("ignore", message=".*LeafSpec.* is deprecated", module=r"lightning\.")
@@ -111,7 +115,7 @@ class StepStrategy(SavingStrategy):
 
     # The model
 
-    def model_setting(self) -> object:
+    def built_for(self) -> object:
         """All that a model is built for. A later run with an equal value can use the same model."""
         raise NotImplementedError
 
@@ -125,30 +129,24 @@ class StepStrategy(SavingStrategy):
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
         """Lightning calls `configure_model` inside this."""
-        self._kept_before = keeping.kept_children(self._module)
-        self._has_lost_its_model = keeping.has_lost_its_model(self._module)
-        with keeping.without_rebuilding(self._module, self.model_setting()):
+        self._building = keeping.Building(self._module, self.built_for())
+        with self._building.around_the_call():
             yield
 
     def setup(self, trainer: pl.Trainer) -> None:
-        module, is_fitting = self._module, trainer.state.fn == TrainerFn.FITTING
-        kept_before, self._kept_before = self._kept_before, {}
-        if not trainer.ckpt_path:
-            keeping.put_back_if_replaced(module, kept_before)
-            if self._has_lost_its_model and trainer.global_step:
-                raise ValueError(
-                    "configure_model() replaced the trained model, which the module no longer held, with a new one. "
-                    "Pass a ckpt_path, or begin anew with a new Trainer."
-                )
-        earlier = self._optimization
+        is_fitting = trainer.state.fn == TrainerFn.FITTING
+        building, self._building = self._building, None
+        if building is not None and not trainer.ckpt_path:
+            building.check_nothing_is_lost(trainer.global_step)
         self.set_up_model(trainer)
         if is_fitting or trainer.ckpt_path:
-            keeping.keep_model(module, self.model_setting())
+            keeping.note_learning(self._module, self.built_for())
         if is_fitting:
             schedulers = [config.scheduler for config in self.lr_scheduler_configs]
+            if trainer.ckpt_path:
+                self.check_same_optimizer(self.optimizers[0])
+            self._earlier_optimization = self._optimization
             self._optimization = keeping.Optimization(self.optimizers[0], schedulers, self.stepped_tensors())
-            if earlier is not None and not trainer.ckpt_path:
-                self._optimization.go_on_from(earlier)
 
     def run_steps_on(self, backend: Backend) -> None:
         module, trainer = self._module, self._module.trainer
@@ -198,10 +196,13 @@ class StepStrategy(SavingStrategy):
             self._active.callback(loader.reader.close)
             loader.measure()
             return loader
+        # The position comes from the first of these that applies: this run's last loader, if it is being reloaded; a
+        # checkpoint; the Trainer's last fit, if this is the same data; and the beginning of an epoch.
         earlier, self._earlier_fit = self._earlier_fit, None
         going_on = None
         if earlier is not None and self.resume_data:
             going_on = resuming.after_earlier_fit(earlier, dataloader, shard, self.microbatches, world, trainer)
+            self._goes_on = going_on is not None
         if going_on is not None:
             at, feed, unread = going_on
         else:
@@ -219,9 +220,9 @@ class StepStrategy(SavingStrategy):
         trainer, before = self._module.trainer, self.train_loader
         if before is None:
             at = self._resumed or Progress(trainer.global_step, trainer.current_epoch)
-            is_reloaded = internals.reloads_loaders(trainer) and not isinstance(dataloader, StagedLoader)
-            # Then a new epoch is meant to bring other data.
-            return resuming.for_any_data(at) if is_reloaded and not at.steps_in_epoch else at
+            is_staged = isinstance(dataloader, StagedLoader)
+            brings_new_data = not is_staged and not at.steps_in_epoch and internals.reloads_at(trainer, at.epoch)
+            return resuming.for_any_data(at) if brings_new_data or not self.checks.same_data else at
         before.close()
         if not before.is_used:  # estimated_stepping_batches built it early
             return before.progress
@@ -245,6 +246,7 @@ class StepStrategy(SavingStrategy):
     # Steps
 
     def _passes_step(self) -> bool:
+        self._steps.stop_if_agreed()
         if not (loader := self._training_loader()).has_step():
             raise StopIteration
         if is_skipped := loader.number in self.skip_steps:
@@ -260,6 +262,11 @@ class StepStrategy(SavingStrategy):
         return is_allowed
 
     def on_train_start(self) -> None:
+        earlier, self._earlier_optimization = self._earlier_optimization, None
+        if self._goes_on and earlier is not None and self._optimization is not None:
+            self._optimization.go_on_from(earlier)
+        if self._owes_plateau_step:
+            resuming.make_up_plateau_step(self._module, self._saved_metrics)
         self._steps.agree_on_stopping()
         self._steps.start_clock()
 
@@ -300,7 +307,14 @@ class StepStrategy(SavingStrategy):
         return self._saved_metrics | self._module.trainer.callback_metrics
 
     def run_state(self) -> Checkpoint:
-        return resuming.gathered(self.progress, self.metrics, self._world)
+        trainer, progress = self._module.trainer, self.progress
+        with self._world.together():
+            if progress is not None and self.train_loader is not None:
+                progress = resuming.with_the_data_as_it_is_now(progress, self.train_loader.feed)
+        return resuming.gathered(progress, self.metrics, self._world) | {
+            "optimizer_class": type(self.optimizers[0]).__name__ if self.optimizers else None,
+            "owes_plateau_step": resuming.owes_plateau_step(trainer, progress),
+        }
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = False) -> Checkpoint:
         # Lightning 2.6 always says; 2.4 cannot, and itself loads anything.
@@ -310,7 +324,8 @@ class StepStrategy(SavingStrategy):
         return checkpoint
 
     def _resume_from(self, checkpoint: Checkpoint) -> None:
-        self._earlier_fit = None
+        self._earlier_fit, self._goes_on = None, False
+        self._owes_plateau_step = checkpoint[KEY]["owes_plateau_step"]
         if self.train_loader is not None:  # estimated_stepping_batches built it before the checkpoint was read
             self.train_loader.close()
             self.train_loader = None

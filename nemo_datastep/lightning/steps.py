@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 
@@ -62,7 +63,8 @@ class Steps:
         self._hooks_see_gradients = options.hooks_see_gradients(module)
         self._may_be_edited = {step: options.hooks_see_batches(module, hook) for step, hook in _HOOK_BEFORE.items()}
         self._is_finite = True
-        self._opened_early: Opened | Exception | None = None
+        self._opened_early: Opened | None = None
+        self._error_of_next_step: Exception | None = None
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -97,25 +99,29 @@ class Steps:
 
         Where nothing can change the next step any more, it is opened now. Then its one collective serves for both.
         """
-        if self._world.rank.topology.world_size == 1:
-            return
-        if (
-            next_step_follows
-            and not self._may_be_edited["training_step"]
-            and not loader.feed.starts_stage(loader.number)
-        ):
+        is_settled = not self._may_be_edited["training_step"] and not loader.feed.starts_stage(loader.number)
+        if next_step_follows and is_settled and self._world.rank.topology.world_size > 1:
             try:
                 self._opened_early = self._vote(loader, ())
             except Exception as error:  # All ranks have it. It waits until its step is due, which may be never.
-                self._opened_early = error
+                self._error_of_next_step = error
             else:
-                self._act_on(Flags(*self._opened_early.flags))
+                self._take_note(Flags(*self._opened_early.flags))
                 return
-        self.agree_on_stopping()
+        self._take_note(self._agreed_flags())
 
     def agree_on_stopping(self) -> None:
         """Outside a step: if any rank is to stop, by `should_stop` or a signal, all are."""
-        self._act_on(Flags(*self._world.largest(*self._own_flags(has_more=False))))
+        self._take_note(self._agreed_flags())
+        self.stop_if_agreed()
+
+    def stop_if_agreed(self) -> None:
+        """A validation that training has made due runs to its end first: schedules and best checkpoints go by it."""
+        trainer = self._module.trainer
+        if trainer.validating and trainer.state.fn == TrainerFn.FITTING:
+            self._signals.save_if_agreed()
+        else:
+            self._signals.stop_if_agreed()
 
     def evaluate(self, loader: StepLoader, hook: str, args: tuple[int, ...]) -> Tensor:
         with _no_grad():
@@ -142,11 +148,15 @@ class Steps:
     def _own_flags(self, has_more: bool) -> Flags:
         return Flags(has_more, self._module.trainer.should_stop, self._signals.requeue, self._signals.stop)
 
-    def _act_on(self, agreed: Flags) -> None:
+    def _agreed_flags(self) -> Flags:
+        return Flags(*self._world.largest(*self._own_flags(has_more=False)))
+
+    def _take_note(self, agreed: Flags) -> None:
         self._module.trainer.should_stop |= bool(agreed.should_stop)
-        self._signals.act(agreed.requeue_signal, agreed.stop_signal)
+        self._signals.note_agreement(agreed.requeue_signal, agreed.stop_signal)
 
     def _vote(self, loader: StepLoader, args: tuple[int, ...]) -> Opened:
+        """Cut the due step's batches, and agree on it with the other ranks."""
         step, number = loader.reader.peek(0), loader.number
         if loader.shown is not None:  # The hooks were given this list, and may have put other batches into it.
             step, loader.shown = _with_batches(step, loader.shown), None
@@ -157,14 +167,16 @@ class Steps:
         return self._runner.open(step, [items], loader.feed.describe(number), flags, seed)
 
     def _open(self, loader: StepLoader, args: tuple[int, ...]) -> Opened:
-        opened = None
-        if self._module.trainer.training:  # An agreed stop puts a validation before the step that was opened.
+        is_training = self._module.trainer.training  # An agreed stop puts a validation before a step that is open.
+        if is_training and self._error_of_next_step is not None:
+            error, self._error_of_next_step = self._error_of_next_step, None
+            raise error
+        if is_training and self._opened_early is not None:
             opened, self._opened_early = self._opened_early, None
-        if isinstance(opened, Exception):
-            raise opened
-        if opened is None:
+        else:
             opened = self._vote(loader, args)
-            self._act_on(Flags(*opened.flags))
+            self._take_note(Flags(*opened.flags))
+            self.stop_if_agreed()
         step, loader.shown = opened.step, None
         if not step.is_skipped:
             self._runner.compare_ranks(opened, loader.steps_compared, loader.feed.marks)

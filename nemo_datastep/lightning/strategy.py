@@ -126,7 +126,7 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
         with super().model_sharded_context(), seeded_for_building():
             yield
 
-    def model_setting(self) -> object:
+    def built_for(self) -> object:
         return self.name, state.cp_group(), getattr(self.precision_plugin, "dtype", None)  # One group stands for all.
 
     def set_up_model(self, trainer: pl.Trainer) -> None:
@@ -192,7 +192,8 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         assert self._saved.shards is not None
-        sharded.load_optimizer(self._saved.shards, self._chunks, self._updater, checkpoint[KEY]["optimizer"])
+        common = checkpoint[KEY]["optimizer"]
+        sharded.load_optimizer(self._saved.shards, self._chunks, self._updater, common, self._world)
 
 
 def model_of(module: pl.LightningModule) -> tuple[str, nn.Module]:

@@ -15,7 +15,7 @@ from megatron.core.dist_checkpointing.optimizer import get_param_id_to_sharded_p
 from torch import Tensor
 from torch.distributed.checkpoint import Metadata
 
-from nemo_datastep.checkpoints.matching import Settings, Shapes, shapes_in
+from nemo_datastep.checkpoints.matching import Settings, Shapes, check_groups, shapes_in
 from nemo_datastep.errors import LayoutError, ResumeError
 from nemo_datastep.feed.world import World, on_every_rank
 from nemo_datastep.megatron import compat
@@ -76,7 +76,7 @@ def save(directory: Path, chunks: list[Chunk], updater: Updater | None, world: W
     That state is stored in the shapes of the parameters, so it loads with or without the distributed optimizer.
     """
     shards: dict[str, Any] = {"model": _model_shards(chunks)}
-    common = None
+    common: Common | None = None
     if updater is not None:
         with world.together():
             own = _groups(updater)
@@ -85,6 +85,8 @@ def save(directory: Path, chunks: list[Chunk], updater: Updater | None, world: W
         common = {
             "groups": [max(alike, key=lambda view: len(view["tensors"]) + len(view["scalars"])) for alike in views]
         }
+        members = zip(*world.gather(_members(updater, shards["model"])), strict=True)
+        common["members"] = [sorted(set().union(*of_ranks)) for of_ranks in members]
         shards["optimizer"] = {}
         for number, (part, shard) in enumerate(_with_shards(updater, shards["model"])):
             state = (
@@ -95,6 +97,14 @@ def save(directory: Path, chunks: list[Chunk], updater: Updater | None, world: W
     with compat.saving_in_this_process():
         dist_checkpointing.save(shards, str(directory))
     return common
+
+
+def _members(updater: Updater, model: dict[str, Any]) -> list[set[str]]:
+    """The names of this rank's parameters in each group."""
+    members: list[set[str]] = [set() for _ in updater.optimizer.param_groups]
+    for part, shard in _with_shards(updater, model):
+        members[part.group].add(shard.key)
+    return members
 
 
 def _groups(updater: Updater) -> list[Common]:
@@ -152,12 +162,10 @@ def load_weights(directory: Path, chunks: list[Chunk], strict: bool) -> None:
             raise ResumeError(f"The checkpoint has no {missing}.")
 
 
-def load_optimizer(directory: Path, chunks: list[Chunk], updater: Updater, common: Common) -> None:
+def load_optimizer(directory: Path, chunks: list[Chunk], updater: Updater, common: Common, world: World) -> None:
     groups, optimizer = common["groups"], updater.optimizer
-    if len(groups) != len(optimizer.param_groups):
-        raise ResumeError(
-            f"The checkpoint has {len(groups)} parameter groups, and the optimizer {len(optimizer.param_groups)}."
-        )
+    with world.together():  # Formats before 3 do not name the groups' members.
+        check_groups(common.get("members", [[]] * len(groups)), _members(updater, _model_shards(chunks)))
     pairs = [pair for pair in _with_shards(updater, _model_shards(chunks)) if pair[0].stepped is not None]
     wanted: dict[str, Any] = {}
     for number, (part, shard) in enumerate(pairs):

@@ -75,16 +75,25 @@ def measure(
     return Measured(lengths, Fingerprint(count=count, of_some=of_some, of_all=of_all, dp_rank=None))
 
 
+def sampled_fingerprint(dataset: Loader, per_sample: Collection[str], workers: int) -> Fingerprint:
+    _, of_some = _read(_Reader(dataset, per_sample, None), [], fingerprint.seeded_sample(len(dataset)), workers)
+    return Fingerprint(count=len(dataset), of_some=of_some, of_all=None, dp_rank=None)
+
+
 class _Reader(Dataset[object]):
+    """Its items are the answers to requests, so that a `DataLoader`'s workers can give them."""
+
     def __init__(self, dataset: Loader, per_sample: Collection[str], limit: int | None) -> None:
         self._dataset, self._per_sample, self._limit = dataset, per_sample, limit
         self._first: samples.Sample | None = None
 
     def __getitem__(self, request: _Request) -> _Facts | int | None:
-        if request.twice:
-            return self._steady_checksum(request.indices)
-        found = self._samples(request.indices)
-        self._first = self._first or (self._samples([0]) if request.indices[0] else found)[0]
+        return self._steady_checksum(request.indices) if request.twice else self._facts(request.indices)
+
+    def _facts(self, indices: Sequence[int]) -> _Facts:
+        found = self._samples(indices)
+        if self._first is None:  # All samples must have the keys of sample 0.
+            self._first = found[0] if indices[0] == 0 else self._samples([0])[0]
         facts = _Facts([len(sample) for sample in found], [sample.checksum() for sample in found], [], [])
         for sample in found:
             sample.check_keys(self._first)

@@ -20,6 +20,7 @@ from nemo_datastep.feed.loaders import Loader, set_epoch
 from nemo_datastep.feed.randomness import OwnRandomness, mix
 from nemo_datastep.feed.source import Fingerprint, Length, Marks, PackedStep, Piece, Shard, State, Turn
 from nemo_datastep.packing import samples
+from nemo_datastep.packing.measuring import sampled_fingerprint
 from nemo_datastep.packing.plan import plan_step
 from nemo_datastep.step.layout import total_multiple
 
@@ -105,8 +106,11 @@ class Packed:
             (self.name, "dataset", "ids"): self._settings.fingerprint["of_all"],
         }
 
-    def fingerprints(self) -> dict[str, Fingerprint]:
-        return {self.name: self._settings.fingerprint}
+    def fingerprints(self, again: bool = False) -> dict[str, Fingerprint]:
+        settings = self._settings
+        if not again:
+            return {self.name: settings.fingerprint}
+        return {self.name: sampled_fingerprint(settings.dataset, settings.per_sample, settings.workers["num_workers"])}
 
     def close(self) -> None:
         self._loader = self._coming = None

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from nemo_datastep import live
 from nemo_datastep.errors import BatchError
 from nemo_datastep.feed.world import World
+from nemo_datastep.step import tree
 from nemo_datastep.step.layout import Layout
 
 
@@ -61,8 +62,12 @@ class Call:
 @contextmanager
 def lending_calls(
     models: Sequence[nn.Module], borrowers: Sequence[int], world: World, device_type: str
-) -> Iterator[None]:
-    """Send each call of `models` that the body makes to the processes `borrowers`, before it runs."""
+) -> Iterator[list[object]]:
+    """Send each call of `models` that the body makes to the processes `borrowers`, before it runs.
+
+    It yields a list that gets the outputs of the calls that were sent.
+    """
+    outputs: list[object] = []
 
     def send(call: Call | None) -> None:
         content = _packed(call)
@@ -75,7 +80,8 @@ def lending_calls(
     with ExitStack() as hooks:
         for model in models if borrowers else ():
             hooks.enter_context(model.register_forward_pre_hook(lend, prepend=True, with_kwargs=True))
-        yield
+            hooks.enter_context(model.register_forward_hook(lambda _, __, output: outputs.append(output)))
+        yield outputs
     if borrowers:
         send(None)
 
@@ -84,6 +90,20 @@ def borrowed_calls(lender: int, world: World, device: torch.device) -> Iterator[
     """Make each before asking for the next, since the lender may be waiting inside it."""
     while (call := _Unpacker(io.BytesIO(world.receive(lender)), device).load()) is not None:
         yield call
+
+
+def tensors_in(outputs: list[object]) -> list[Tensor]:
+    return [value for value in tree.leaves(outputs).values() if isinstance(value, Tensor)]
+
+
+def lead_to(loss: Tensor, tensors: list[Tensor]) -> list[bool]:
+    """For each of `tensors`, whether the backward pass of `loss` goes through it."""
+    reached, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in reached:
+            reached.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return [tensor.grad_fn in reached for tensor in tensors]
 
 
 def _without_history(value: object) -> object:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+import logging
 from pathlib import Path
 
 from nemo_datastep.step.field import IGNORE_INDEX
 from nemo_datastep.transformers.chat import tokenize_chat
+
+log = logging.getLogger("nemo_datastep")
 
 GENERATION_CONFIG = "generation_config.json"
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
@@ -21,11 +24,15 @@ def stop_at_the_end_of_a_turn(folder: Path) -> None:
 
     path = folder / GENERATION_CONFIG
     if path.is_file():
-        settings = json.loads(path.read_bytes())
+        try:
+            settings = json.loads(path.read_bytes())
+        except ValueError as error:  # That is no reason to lose the weights.
+            log.warning("The source's %s is no JSON, so it is saved as it is: %s", GENERATION_CONFIG, error)
+            return
     else:
         settings = GenerationConfig.from_model_config(AutoConfig.from_pretrained(folder)).to_diff_dict()
     given = settings.get("eos_token_id")
-    end_tokens = [given] if isinstance(given, int) else list(given or ())
+    end_tokens = given if isinstance(given, list) else [] if given is None else [given]
     if end_of_turn not in end_tokens:
         settings["eos_token_id"] = [*end_tokens, end_of_turn]
         settings.pop("_from_model_config", None)  # With it, transformers may take the model's config for the truth.

@@ -32,6 +32,18 @@ def test_evaluations_after_fit_see_the_trained_model(kind):
 
 
 @two_ranks.test(*KINDS)
+def test_the_trained_model_stays_when_it_is_wrapped_or_a_frozen_one_is_dropped(kind):
+    module = Tuning(kind)
+    module.reference = torch.nn.Linear(1, 1).requires_grad_(False)
+    trained = loss_of_the_saved(tune(module, layout=DP2))
+    del module.reference
+    if kind == "fsdp2":
+        module.model = torch.compile(module.model, backend="eager")
+    with torch.compiler.set_stance("force_eager"):
+        assert module.trainer.validate(module, packed(), verbose=False) == [{"val_loss": trained}]
+
+
+@two_ranks.test(*KINDS)
 def test_weights_that_one_evaluation_loaded_stay_for_the_next(kind):
     first = tune(kind, layout=DP2)
     first.trainer.save_checkpoint("saved.ckpt")
@@ -107,10 +119,11 @@ class Seeing(Tuning):
 
 
 @two_ranks.test()
-def test_a_second_fit_on_other_data_reads_it_from_its_beginning():
+def test_a_second_fit_on_other_data_reads_it_from_its_beginning_with_a_new_schedule():
     module = tune(Seeing("fsdp2"), DataLoader(rows()), DP2, max_steps=2)
     fit_on(module, 3, DataLoader(other := rows()[::-1]))
     assert module.first_ids == other[module.global_rank]["input_ids"].tolist()
+    assert module.trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.03 * 0.8)
 
 
 def threads_after_each_round(layouts):

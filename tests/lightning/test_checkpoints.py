@@ -17,7 +17,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from processes import ROOT, Together, on_ranks
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 from tuning import (
     DP2,
     KINDS,
@@ -33,7 +33,7 @@ from tuning import (
     unbroken,
 )
 
-from nemo_datastep import ResumeError, newest_checkpoint
+from nemo_datastep import Checks, ResumeError, newest_checkpoint
 
 two_ranks = Together(2)
 
@@ -78,6 +78,7 @@ def test_a_full_disk_on_one_rank_leaves_the_last_checkpoint_and_no_draft(kind):
 @two_ranks.test(*KINDS)
 def test_damage_is_refused_by_the_files_name_and_the_newest_whole_checkpoint_is_found(kind):
     tune(kind, layout=DP2, max_steps=5, callbacks=[every_step(filename="{step}", save_top_k=-1)])
+    os.utime("run/step=1.ckpt/trainer.pt")  # as a copy would
     assert newest_checkpoint(".") == Path("run/step=5.ckpt")
     for step, pattern, damage in (
         (5, "*/__0_0.distcp", zero_some_bytes),
@@ -138,6 +139,98 @@ def test_other_samples_of_the_same_lengths_are_refused_unless_the_data_begins_an
         with pytest.raises(ResumeError, match=r"holds other samples.*resume_data=False"):
             tune(kind, packed(chats(start=1)), DP2, "saved.ckpt")
     assert len(tune(kind, packed(chats(start=1)), DP2 | {"resume_data": False}, "saved.ckpt").losses) == 3
+
+
+@two_ranks.test()
+def test_samples_that_were_mended_in_place_resume_if_the_user_says_so():
+    saved_after("fsdp2", 2)
+    layout = DP2 | {"checks": Checks(same_data=False)}
+    assert len(tune("fsdp2", packed(chats(start=1)), layout, "saved.ckpt").losses) == 4
+
+
+class Levels(Dataset):
+    level = 0
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return {key: torch.tensor(ids) for key, ids in chats(start=self.level)[index].items()}
+
+
+class Curriculum(L.Callback):
+    def __init__(self, data):
+        self.data = data
+
+    def on_train_epoch_end(self, *_):
+        self.data.level += 1
+
+    def state_dict(self):
+        return {"level": self.data.level}
+
+    def load_state_dict(self, state):
+        self.data.level = state["level"]
+
+
+@two_ranks.test()
+def test_a_dataset_that_the_run_changes_and_restores_is_no_other_data():
+    def run(steps, **options):
+        data = Levels()
+        return tune("fsdp2", DataLoader(data), DP2, callbacks=[Curriculum(data)], max_steps=steps, **options)
+
+    whole = run(9).losses
+    for steps in (3, 6):
+        run(steps).trainer.save_checkpoint("saved.ckpt")
+        assert run(9, ckpt_path="saved.ckpt").losses == whole[steps:]
+
+
+class SetsTheLevel(L.Callback):
+    def __init__(self, data, *hooks):
+        for hook in hooks:
+            setattr(self, hook, lambda trainer, _: setattr(data, "level", trainer.current_epoch))
+
+
+@two_ranks.test()
+def test_a_change_to_the_dataset_that_a_resume_inside_the_epoch_would_miss_is_refused():
+    def run(steps, *hooks, **options):
+        data = Levels()
+        return tune("fsdp2", DataLoader(data), DP2, callbacks=[SetsTheLevel(data, *hooks)], max_steps=steps, **options)
+
+    run(4, "on_train_epoch_start").trainer.save_checkpoint("saved.ckpt")
+    with pytest.raises(ResumeError, match="make the change in on_train_start too"):
+        run(7, "on_train_epoch_start", ckpt_path="saved.ckpt")
+    resumed = run(7, "on_train_epoch_start", "on_train_start", ckpt_path="saved.ckpt")
+    assert resumed.losses == run(7, "on_train_epoch_start").losses[4:]
+
+
+class Optimized(Tuning):
+    def __init__(self, kind, optimizer, order=1):
+        super().__init__(kind)
+        self.optimizer, self.order = optimizer, order
+
+    def configure_optimizers(self):
+        groups = [{"params": [p for p in self.parameters() if p.ndim == ndim], "lr": ndim / 100} for ndim in (1, 2)]
+        return self.optimizer(groups[:: self.order])
+
+
+@two_ranks.test(*KINDS)
+def test_another_optimizer_and_groups_in_another_order_are_refused(kind):
+    saved_after(Optimized(kind, torch.optim.SGD), 1)
+    with pytest.raises(ResumeError, match="trained with SGD, and this run has AdamW"):
+        tune(Optimized(kind, torch.optim.AdamW), layout=DP2, ckpt_path="saved.ckpt")
+    with pytest.raises(ResumeError, match="is in parameter group 0, and was saved in another"):
+        tune(Optimized(kind, torch.optim.SGD, order=-1), layout=DP2, ckpt_path="saved.ckpt")
+
+
+class KeepsAShard(Tuning):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["average"] = {"head": self.model.lm_head.weight.detach()}
+
+
+@two_ranks.test()
+def test_a_sharded_tensor_outside_the_shards_is_refused():
+    with pytest.raises((ValueError, RuntimeError), match=r"checkpoint\['average'\]\['head'\] is a sharded tensor"):
+        saved_after(KeepsAShard("fsdp2"), 1)
 
 
 class NewDataInEveryEpoch(Tuning):
@@ -212,7 +305,7 @@ def test_ctrl_c_inside_the_optimizers_step_is_saved_as_a_whole_update(kind):
     with after_the_third_update(lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(SystemExit, match="1"):
         tune(kind, layout=DP2, callbacks=[saving])
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    for name in ("last", "epoch=0-step=3"):
+    for name in ("last", "epoch=1-step=3"):
         assert_goes_on(kind, f"run/{name}.ckpt", 3)
 
 
@@ -250,6 +343,8 @@ def test_the_best_weights_alone_load_for_an_evaluation_and_are_refused_for_a_res
     assert (found["val_loss"], len(os.listdir("run"))) == (pytest.approx(best.best_model_score.item(), abs=1e-5), 1)
     with pytest.raises(KeyError, match="only the model"):
         tune(kind, layout=DP2, ckpt_path=best.best_model_path)
+    with pytest.raises(ResumeError, match="holds only weights"):
+        newest_checkpoint("run")
 
 
 @two_ranks.test(*KINDS)

@@ -104,6 +104,7 @@ class Counting(Tuning):
         self.trained += 1
         for model in self.hidden:
             self.reference(torch.ones(2))
+            self.loss_of(batch)  # as for a metric, with gradients on and no part in the loss
             with torch.no_grad():
                 causal_lm_step(model, batch)
         return self.loss_of(batch)

@@ -1,6 +1,7 @@
 """SIGTERM and Ctrl-C under both strategies: to one rank, and to a real job with its loader workers."""
 
 import logging
+import multiprocessing
 import os
 import re
 import signal
@@ -13,11 +14,14 @@ from pathlib import Path
 import lightning as L
 import psutil
 import pytest
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from processes import ROOT, Together, _free_port, _kill_tree
+from processes import ROOT, Together, _free_port, _kill_tree, alone
 from torch.utils.data import DataLoader
 from tuning import DP2, KINDS, Tuning, assert_goes_on, chats, packed, trainer_for, tune, unbroken
+
+from nemo_datastep.feed.shielding import shielding_workers
 
 two_ranks = Together(2)
 
@@ -82,6 +86,38 @@ def test_a_run_that_is_stopped_twice_keeps_one_last_checkpoint_of_its_own_and_ch
     assert sorted(os.listdir("run")) == ["last-v1.ckpt", "last.ckpt", "step=3.ckpt"]
     for name, step in (("last", 1), ("last-v1", 4), *[("step=3", 3)] * (option != "weights only")):
         assert_goes_on("fsdp2", f"run/{name}.ckpt", step)
+
+
+class OnPlateaus(Tuning):
+    """No validation is ever good enough, so each but the first halves the learning rate."""
+
+    def __init__(self, kind):
+        super().__init__(kind)
+        self.validations = []
+
+    def on_validation_end(self):
+        self.validations.append(self.global_step)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=0.03, eps=1e-4)
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.99)
+        return [optimizer], [{"scheduler": schedule, "monitor": "val_loss"}]
+
+
+@two_ranks.test(*KINDS)
+def test_no_validation_and_no_step_of_a_plateau_schedule_is_lost_to_a_signal_or_a_resume(kind):
+    def run(module, **options):
+        return tune(module, layout=DP2, val=packed(chats(4)), max_steps=11, **options)
+
+    whole = run(OnPlateaus(kind), callbacks=[ModelCheckpoint("epochs", "{step}", save_top_k=-1)])
+    assert run(OnPlateaus(kind), ckpt_path="epochs/step=6.ckpt").losses == whole.losses[6:]
+    for step in (4, 6):
+        first = OnPlateaus(kind)
+        with pytest.raises(SIGTERMException):
+            run(first, callbacks=[Sends(step), ModelCheckpoint(f"at-{step}", save_top_k=0)])
+        second = run(OnPlateaus(kind), ckpt_path=f"at-{step}/last.ckpt")
+        assert (first.losses + second.losses, first.validations + second.validations) == (whole.losses, [3, 6, 9])
+        assert os.listdir(f"at-{step}") == ["last.ckpt"]
 
 
 class SignalledInTheLastBatch(Tuning):
@@ -183,6 +219,19 @@ def test_a_job_whose_every_process_is_signalled_saves_and_ends(tmp_path, kind, n
     assert "Traceback" not in errors
     (path,) = re.findall(rf"Stopped by {number} after step 2\. To go on: .*ckpt_path='(.*)'", errors)
     assert Path(path, "trainer.pt").is_file()
+
+
+def signal_a_starting_worker():
+    with shielding_workers():
+        batches = iter(DataLoader(range(2), num_workers=1, multiprocessing_context="spawn"))
+    (worker,) = multiprocessing.active_children()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        os.kill(worker.pid, number)
+    return [int(batch) for batch in batches]
+
+
+def test_a_spawned_worker_is_shielded_before_its_imports():
+    assert alone(signal_a_starting_worker) == [0, 1]
 
 
 def test_a_second_ctrl_c_ends_the_job_at_once(tmp_path):
