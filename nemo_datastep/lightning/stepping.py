@@ -147,6 +147,13 @@ class StepStrategy(SavingStrategy):
                 self.check_same_optimizer(self.optimizers[0])
             self._earlier_optimization = self._optimization
             self._optimization = keeping.Optimization(self.optimizers[0], schedulers, self.stepped_tensors())
+            self._active.callback(self._take_over_the_optimizer)  # A fit with no step left never starts training.
+
+    def _take_over_the_optimizer(self) -> None:
+        """Call once the loader has been built, which tells whether this fit goes on from the last."""
+        earlier, self._earlier_optimization = self._earlier_optimization, None
+        if self._goes_on and earlier is not None and self._optimization is not None:
+            self._optimization.go_on_from(earlier)
 
     def run_steps_on(self, backend: Backend) -> None:
         module, trainer = self._module, self._module.trainer
@@ -262,9 +269,7 @@ class StepStrategy(SavingStrategy):
         return is_allowed
 
     def on_train_start(self) -> None:
-        earlier, self._earlier_optimization = self._earlier_optimization, None
-        if self._goes_on and earlier is not None and self._optimization is not None:
-            self._optimization.go_on_from(earlier)
+        self._take_over_the_optimizer()
         if self._owes_plateau_step:
             resuming.make_up_plateau_step(self._module, self._saved_metrics)
         self._steps.agree_on_stopping()

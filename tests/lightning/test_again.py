@@ -90,6 +90,7 @@ def own_rows():
 @two_ranks.test(*KINDS)
 def test_further_fits_with_a_larger_max_steps_give_the_unbroken_run(kind):
     module = tune(kind, layout=DP2, max_steps=2)
+    fit_on(module, 2, packed())  # It has nothing to do.
     fit_on(module, 3, packed())  # It began inside an epoch, and ends one.
     module.trainer.validate(module, packed(), verbose=False)
     fit_on(module, 4, loader := packed())
