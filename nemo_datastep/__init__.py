@@ -9,7 +9,7 @@ from nemo_datastep._lazy import loader
 
 if TYPE_CHECKING:
     from nemo_datastep._core import *  # noqa: F403
-    from nemo_datastep.checkpoints.reading import newest_checkpoint as newest_checkpoint
+    from nemo_datastep.checkpoints.finding import newest_checkpoint as newest_checkpoint
     from nemo_datastep.lightning.fsdp import FSDP2Strategy as FSDP2Strategy
     from nemo_datastep.lightning.strategy import MegatronStrategy as MegatronStrategy
     from nemo_datastep.megatron.parallel import MegatronParallel as MegatronParallel
@@ -18,7 +18,7 @@ _HEAVY = {
     "FSDP2Strategy": "lightning.fsdp",
     "MegatronParallel": "megatron.parallel",
     "MegatronStrategy": "lightning.strategy",
-    "newest_checkpoint": "checkpoints.reading",
+    "newest_checkpoint": "checkpoints.finding",
 }
 
 __all__ = [  # noqa: F405

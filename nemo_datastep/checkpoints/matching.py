@@ -52,7 +52,8 @@ def check_groups(saved: Sequence[Collection[str]], now: Sequence[Collection[str]
         raise ResumeError(f"The checkpoint has {len(saved)} parameter groups, and the optimizer {len(now)}.")
     in_any_group = set().union(*saved)
     for number, (before, names) in enumerate(zip(saved, now, strict=True)):
-        if moved := set(names) & in_any_group - set(before):
+        in_other_groups = in_any_group - set(before)
+        if moved := in_other_groups.intersection(names):
             raise ResumeError(
                 f"'{min(moved)}' is in parameter group {number}, and was saved in another, so it would get that one's "
                 "learning rate. Give the optimizer its groups as they were."

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import io
-import logging
-import os
-import pickle
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +17,6 @@ from nemo_datastep.checkpoints import files
 from nemo_datastep.checkpoints.files import FORMAT_VERSION, INDEX, KEY, SHARDS_METADATA, Checkpoint
 from nemo_datastep.errors import ResumeError
 from nemo_datastep.feed.feed import merged
-from nemo_datastep.feed.world import is_first_process
-
-log = logging.getLogger("nemo_datastep")
 
 # What pickles of NumPy's numbers and arrays name. Datasets' states often hold some.
 _NUMPY: list[Any] = [np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.int64().__reduce__()[0]]
@@ -44,10 +39,14 @@ class Saved:
     checkpoint: Checkpoint
     shards: Path | None
 
+    @property
+    def has_only_weights(self) -> bool:
+        return "lr_schedulers" not in self.checkpoint  # Lightning writes that key along with the optimizer.
+
     def shard_files(self) -> list[str]:
         if self.shards is None:
             return []
-        return list(self.checkpoint[KEY]["sums"] or {place.relative_path for place in self._places()})
+        return list(self.checkpoint[KEY]["sums"] or {place.relative_path for place in self._places})
 
     def check_file(self, name: str) -> None:
         assert self.shards is not None
@@ -66,13 +65,14 @@ class Saved:
         except Exception as error:  # A damaged pickle can raise anything.
             raise Damaged.at(self.shards / SHARDS_METADATA) from error
 
+    @functools.cached_property
     def _places(self) -> list[Any]:
         return list(self.metadata().storage_data.values())
 
     def _has_whole_items(self, path: Path) -> bool:
         """Without our sums, torch's serve: each item in a file of shards is an archive that carries its own."""
         with path.open("rb") as file:
-            for place in self._places():
+            for place in self._places:
                 if place.relative_path == path.name:
                     file.seek(place.offset)
                     if not _is_whole_archive(io.BytesIO(file.read(place.length))):
@@ -93,48 +93,6 @@ def read(path: str | Path, weights_only: bool | None) -> Saved:
         checkpoint = torch.load(index, map_location="cpu", weights_only=weights_only is not False, mmap=index == path)
     _upgrade(checkpoint, path, written_by="MegatronStrategy" if index.name == INDEX else "FSDP2Strategy")
     return Saved(path, checkpoint, None if index == path else path / checkpoint[KEY]["shards"])
-
-
-def newest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
-    """The checkpoint under `folder` that was saved last and is whole, or `None` if there is no `*.ckpt` directory.
-
-    It reads every file of the one that it returns, and logs each newer one that it passes over.
-
-    Raises:
-        ResumeError: if there are checkpoints, and each is damaged or holds only weights.
-
-    Example:
-        trainer.fit(module, loader, ckpt_path=newest_checkpoint("logs"))
-    """
-    found = [path for path in Path(folder).rglob("*.ckpt") if path.is_dir()]
-    damage = []
-    for path in sorted(found, key=_time_of_saving, reverse=True):
-        try:
-            saved = read(path, weights_only=True)
-            if "lr_schedulers" not in saved.checkpoint:  # Lightning writes that key along with the optimizer.
-                raise Damaged(f"{path} holds only weights, so no run can go on from it.")
-            for name in saved.shard_files():
-                saved.check_file(name)
-        except Damaged as error:
-            damage.append(error)
-            if is_first_process():
-                log.warning("Passing over a checkpoint. %s", error)
-            continue
-        except pickle.UnpicklingError:
-            pass  # Its index holds classes of the user's, so the resume, which may load them, checks the rest.
-        return path
-    if damage:
-        raise ResumeError(f"No checkpoint in {folder} is whole. {damage[0]}")
-    return None
-
-
-def _time_of_saving(path: Path) -> tuple[float, Path]:
-    """The index says it, since copying a checkpoint changes the times of its files."""
-    try:
-        saved_at = read(path, weights_only=True).checkpoint[KEY]["saved_at"]
-    except (ResumeError, pickle.UnpicklingError):
-        saved_at = None
-    return saved_at or (files.index_in(path) or path).stat().st_mtime, path
 
 
 def _is_whole_archive(source: IO[bytes]) -> bool:
