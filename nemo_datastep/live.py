@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _PLAIN_PROCESS = Rank()
 _STATE_MODULE = "nemo_datastep.megatron.state"
-_LIGHTNING_MODULE = "nemo_datastep.lightning.internals"
+_LIGHTNING_MODULE = "nemo_datastep.lightning.internals.stock"
 _MESH_AXES = dict.fromkeys(("dp", "dp_replicate", "dp_shard", "data_parallel"), "dp")
 _MESH_AXES |= {"cp": "cp", "context_parallel": "cp", "tp": "tp", "tensor_parallel": "tp"}
 _mesh: list[tuple[Rank, dist.ProcessGroup | None]] = []  # the rank in the one that is in use, and its CP group

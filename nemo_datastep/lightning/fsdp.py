@@ -24,7 +24,8 @@ from nemo_datastep.feed.world import World
 from nemo_datastep.fsdp import groups, shards, unsaved
 from nemo_datastep.fsdp.backend import Accumulation
 from nemo_datastep.fsdp.precision import USE_BF16
-from nemo_datastep.lightning import internals, options
+from nemo_datastep.lightning import options
+from nemo_datastep.lightning.internals import loops, setting_up
 from nemo_datastep.lightning.stepping import StepStrategy
 from nemo_datastep.running.processes import TIMEOUT
 from nemo_datastep.step.data_step import cuts
@@ -66,7 +67,7 @@ class FSDP2Strategy(StepStrategy, ModelParallelStrategy):
                 f"FSDP2Strategy does not support precision='{precision}', which rounds the master weights and RoPE's "
                 f"frequencies. {USE_BF16}"
             )
-        internals.join_for_fsdp2(self, lambda: groups.mesh_of_all_ranks(self.root_device.type))
+        setting_up.join_for_fsdp2(self, lambda: groups.mesh_of_all_ranks(self.root_device.type))
         trainer = self._module.trainer
         rank = self._active.enter_context(groups.laid_out(self.topology, self.timeout, lambda: trainer.interrupted))
         return World(rank, self.timeout)
@@ -109,11 +110,11 @@ class FSDP2Strategy(StepStrategy, ModelParallelStrategy):
         return self.precision_plugin.post_backward(closure_loss, self._module)
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], object], *_: object, **__: object) -> object:
-        loss = internals.run_closure(self.precision_plugin, self._module, optimizer, closure)
+        loss = loops.run_closure(self.precision_plugin, self._module, optimizer, closure)
         if self.allows_update():
             optimizer.step()
         else:
-            internals.note_update(optimizer)
+            loops.note_update(optimizer)
         return loss
 
     # Checkpoints

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from nemo_datastep.lightning import internals
+from nemo_datastep.lightning.internals import loops
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Optimization:
                 stepped.copy_(before)
             if before in earlier.optimizer.state:
                 self.optimizer.state[stepped] = earlier.optimizer.state[before]
-        internals.note_update(self.optimizer)
+        loops.note_update(self.optimizer)
         for scheduler, scheduler_before in zip(self.schedulers, earlier.schedulers, strict=False):
             if type(scheduler) is type(scheduler_before):
                 _catch_up(scheduler, scheduler_before)

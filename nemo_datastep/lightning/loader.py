@@ -20,7 +20,7 @@ from nemo_datastep.feed.source import Length, Shard, State
 from nemo_datastep.feed.staged import StagedLoader
 from nemo_datastep.feed.steps import Ramp, StepReader, TrainStep
 from nemo_datastep.feed.world import World, on_every_rank
-from nemo_datastep.lightning import internals
+from nemo_datastep.lightning.internals import counters, loops
 
 log = logging.getLogger("nemo_datastep")
 
@@ -252,7 +252,7 @@ class TrainLoader(StepLoader):
             return False
         if super().has_step() or self.feed.has_epochs:
             return self._has_more
-        if not internals.may_stop(self._trainer):
+        if not loops.may_stop(self._trainer):
             message = f"The last stage ended at step {self.number}, before min_steps or min_epochs."
             raise on_every_rank(DataExhausted(message))
         self._trainer.should_stop = True  # stages have no next epoch
@@ -271,9 +271,9 @@ class TrainLoader(StepLoader):
         assert self._epoch is not None
         place = (self._epoch, self.steps_in_epoch) if has_more else (self._epoch + 1, 0)
         self._before, self._after = self._after, Progress(self.number + 1, *place, position)
-        internals.set_last_batch(self._trainer, not has_more)
+        counters.set_last_batch(self._trainer, not has_more)
         if self._steps is not None and has_more != (self.steps_in_epoch < self._trainer.num_training_batches):
-            internals.set_epoch_length(self._trainer, self.steps_in_epoch + has_more)  # its len() was wrong
+            counters.set_epoch_length(self._trainer, self.steps_in_epoch + has_more)  # its len() was wrong
 
     def steps_of_the_run(self) -> int | None:
         trainer = self._trainer
@@ -300,4 +300,4 @@ class TrainLoader(StepLoader):
 
     def _tell_length(self) -> None:
         if self._steps is not None:
-            internals.set_epoch_length(self._trainer, int(min(self._steps, self._limit)))
+            counters.set_epoch_length(self._trainer, int(min(self._steps, self._limit)))

@@ -10,7 +10,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from nemo_datastep.lightning import internals
+from nemo_datastep.lightning.internals import PACKAGES, setting_up
 from nemo_datastep.running.microbatches import DataStepFn
 from nemo_datastep.step.data_step import default_data_step
 
@@ -62,9 +62,9 @@ def check_options(trainer: pl.Trainer, module: pl.LightningModule) -> None:
         )
     if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise refuse("overfit_batches", "use limit_train_batches with shuffle=False, or reuse_example_batch=True")
-    if internals.syncs_batch_norm(trainer):
+    if setting_up.syncs_batch_norm(trainer):
         raise refuse("sync_batchnorm", "pipeline stages do not run the same layers")
-    if internals.validates_by_the_clock(trainer) and trainer.world_size > 1:
+    if setting_up.validates_by_the_clock(trainer) and trainer.world_size > 1:
         raise refuse("a time as val_check_interval", "each rank has its own clock; give a number of steps")
     if type(strategy.checkpoint_io) is not TorchCheckpointIO:
         raise refuse(f"the plugin {type(strategy.checkpoint_io).__name__}", "every rank writes its own shards")
@@ -109,4 +109,4 @@ def hooks_see_batches(module: pl.LightningModule, hook: str) -> bool:
     """Whether the user's code gets a step's batches in `hook`, and so may change them. Lightning's own does not."""
     owners = [module, *module.trainer.callbacks]  # type: ignore[attr-defined]
     homes = (getattr(getattr(owner, hook), "__module__", None) or "" for owner in owners)
-    return not all(home.startswith(internals.PACKAGES) for home in homes)
+    return not all(home.startswith(PACKAGES) for home in homes)

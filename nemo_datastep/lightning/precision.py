@@ -13,7 +13,7 @@ from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, MixedPreci
 from megatron.core.distributed import DistributedDataParallel
 from torch.nn.utils import clip_grad
 
-from nemo_datastep.lightning import internals
+from nemo_datastep.lightning.internals import loops, setting_up
 from nemo_datastep.lightning.options import refuse
 from nemo_datastep.megatron.optimizer import Updater
 
@@ -32,7 +32,7 @@ class MegatronPrecision(Precision):
         self.precision, self.dtype = chosen.precision, _DTYPES[chosen.precision]
 
     def module_init_context(self) -> AbstractContextManager[Any]:
-        return internals.default_dtype(self.dtype) if self.dtype is torch.bfloat16 else nullcontext()
+        return setting_up.default_dtype(self.dtype) if self.dtype is torch.bfloat16 else nullcontext()
 
     def adopt(
         self,
@@ -54,9 +54,9 @@ class MegatronPrecision(Precision):
 
     def optimizer_step(self, optimizer: object, model: object, closure: Callable[[], object], **_: object) -> object:  # type: ignore[override]
         with self._refusing_partial_norms() if self._has_hooks else nullcontext():
-            loss = internals.run_closure(self, model, optimizer, closure)
+            loss = loops.run_closure(self, model, optimizer, closure)
         self.updater.take_replaced_gradients()
-        self.updater.step() if self._allows_update() else internals.note_update(optimizer)
+        self.updater.step() if self._allows_update() else loops.note_update(optimizer)
         return loss
 
     def _refusing_partial_norms(self) -> AbstractContextManager[object]:

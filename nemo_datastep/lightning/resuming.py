@@ -19,7 +19,7 @@ from nemo_datastep.feed.source import Shard
 from nemo_datastep.feed.staged import StagedLoader
 from nemo_datastep.feed.steps import TrainStep
 from nemo_datastep.feed.world import World
-from nemo_datastep.lightning import internals
+from nemo_datastep.lightning.internals import counters
 from nemo_datastep.lightning.loader import Progress, TrainLoader, training_feed
 
 log = logging.getLogger("nemo_datastep")
@@ -43,7 +43,7 @@ def resume_progress(checkpoint: Checkpoint, dp_rank: int, resume_data: bool) -> 
         feed = current(feed)
         feed = feed | {"consumed": {}, "fingerprints": fingerprint.of_own_data(feed["fingerprints"])}
     progress = Progress(checkpoint["global_step"], data["epoch"], data["steps_in_epoch"] if feed else 0, feed)
-    internals.set_counters(checkpoint, progress.step, progress.epoch, progress.steps_in_epoch)
+    counters.set_counters(checkpoint, progress.step, progress.epoch, progress.steps_in_epoch)
     return progress
 
 
@@ -60,7 +60,7 @@ def with_the_data_as_it_is_now(at: Progress, feed: Feed) -> Progress:
 
 def owes_plateau_step(trainer: pl.Trainer, at: Progress | None) -> bool:
     """Lightning saves at an epoch's end before it shows that epoch's metrics to a `ReduceLROnPlateau`."""
-    has_metrics = trainer.validating or internals.is_ending_an_epoch(trainer)
+    has_metrics = trainer.validating or counters.is_ending_an_epoch(trainer)
     return at is not None and at.epoch > trainer.current_epoch and has_metrics
 
 
@@ -98,7 +98,7 @@ def after_earlier_fit(
                 raise
             going_on = None
     if going_on is not None:
-        internals.go_back_to(trainer, at.step, at.epoch, at.steps_in_epoch)
+        counters.go_back_to(trainer, at.step, at.epoch, at.steps_in_epoch)
     elif world.is_first:
         log.info("This is not the data that the last fit stopped in, so it and the optimizer begin anew.")
     return going_on

@@ -19,7 +19,7 @@ from nemo_datastep.checkpoints import files, matching, reading, writing
 from nemo_datastep.checkpoints.files import KEY, Checkpoint
 from nemo_datastep.errors import ResumeError
 from nemo_datastep.feed.world import World, on_every_rank
-from nemo_datastep.lightning import internals
+from nemo_datastep.lightning.internals import counters
 from nemo_datastep.lightning.options import refuse
 
 T = TypeVar("T")
@@ -93,11 +93,11 @@ class SavingStrategy(ParallelStrategy):
 
     def begin_update(self) -> None:
         """Call before the optimizer changes anything."""
-        self._last_updated_batch = internals.batches_begun(self._module.trainer)
+        self._last_updated_batch = counters.batches_begun(self._module.trainer)
 
     def _is_inside_an_update(self) -> bool:
         updated = self._last_updated_batch
-        return updated is not None and internals.batches_processed(self._module.trainer) < updated
+        return updated is not None and counters.batches_processed(self._module.trainer) < updated
 
     def _leave_unsaved(self, filepath: str | Path) -> None:
         log.warning("%s is not saved: the error did not reach all ranks, or it broke off an update.", filepath)

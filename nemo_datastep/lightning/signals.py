@@ -19,7 +19,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from nemo_datastep.feed.shielding import shielding_workers
 from nemo_datastep.feed.world import on_every_rank
-from nemo_datastep.lightning import internals
+from nemo_datastep.lightning.internals import handlers
 
 log = logging.getLogger("nemo_datastep")
 
@@ -40,12 +40,12 @@ class Signals:
         self._first_step = self._agreed_stop = 0
         self._has_saved = False
         self._path: str | None = None
-        internals.take_over_signals(trainer, self._note_requeue, self._note_stop, self._begin_listening)
+        handlers.take_over_signals(trainer, self._note_requeue, self._note_stop, self._begin_listening)
 
     def note_agreement(self, requeue: int, stop: int) -> None:
         """Call on all ranks between steps, with the numbers that they have agreed on."""
         if requeue:
-            internals.save_and_requeue(self._trainer, requeue)
+            handlers.save_and_requeue(self._trainer, requeue)
             self.requeue = 0  # Not sooner, since its copies may reach the other ranks a little later.
         self._agreed_stop = stop
 
@@ -62,7 +62,7 @@ class Signals:
         self._save_and_say_how_to_resume(signal.Signals(stop))
         if stop == signal.SIGINT:
             raise on_every_rank(KeyboardInterrupt())  # Lightning exits with 1.
-        internals.note_sigterm(self._trainer)
+        handlers.note_sigterm(self._trainer)
         raise on_every_rank(SIGTERMException(_EXIT_CODE_OF_SIGTERM))
 
     def _begin_listening(self) -> None:

@@ -26,7 +26,8 @@ from nemo_datastep.feed.source import Shard
 from nemo_datastep.feed.staged import StagedLoader
 from nemo_datastep.feed.steps import Ramp, StepReader
 from nemo_datastep.feed.world import World
-from nemo_datastep.lightning import internals, keeping, options, resuming
+from nemo_datastep.lightning import keeping, options, resuming
+from nemo_datastep.lightning.internals import loops, setting_up
 from nemo_datastep.lightning.loader import Progress, StepLoader, TrainLoader, training_feed
 from nemo_datastep.lightning.saving import SavingStrategy
 from nemo_datastep.lightning.signals import Signals
@@ -87,10 +88,10 @@ class StepStrategy(SavingStrategy):
         trainer = self._module.trainer
         options.check_options(trainer, self._module)
         if self._divides is None:
-            self._divides = internals.turn_off_sampler(trainer)
-        internals.forget_loaders(trainer)
-        internals.stop_prefetching(trainer)
-        internals.watch_evaluations(trainer)
+            self._divides = setting_up.turn_off_sampler(trainer)
+        loops.forget_loaders(trainer)
+        loops.stop_prefetching(trainer)
+        loops.watch_evaluations(trainer)
         self._resumed = self._is_alone = None
         if trainer.state.fn == TrainerFn.FITTING:
             self._earlier_fit, self.train_loader = self.train_loader, None
@@ -161,13 +162,13 @@ class StepStrategy(SavingStrategy):
         self._steps = Steps(module, runner, Signals(trainer, self._active), self.forward_context)
         self._layout = replace(backend.ranks[0].topology, mtp_stage=None)  # the model may need more padding
         if trainer.state.fn == TrainerFn.FITTING:
-            internals.drive_training(
-                trainer,
+            driver = loops.Driver(
                 begin_epoch=lambda: self._training_loader().begin_epoch(),
                 passes_step=self._passes_step,
                 end_step=lambda next_step_follows: self._steps.end_step(self._training_loader(), next_step_follows),
                 agree_on_stopping=self._steps.agree_on_stopping,
             )
+            loops.drive_training(trainer, driver)
 
     def forward_context(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -228,7 +229,7 @@ class StepStrategy(SavingStrategy):
         if before is None:
             at = self._resumed or Progress(trainer.global_step, trainer.current_epoch)
             is_staged = isinstance(dataloader, StagedLoader)
-            brings_new_data = not is_staged and not at.steps_in_epoch and internals.reloads_at(trainer, at.epoch)
+            brings_new_data = not is_staged and not at.steps_in_epoch and setting_up.reloads_at(trainer, at.epoch)
             return resuming.for_any_data(at) if brings_new_data or not self.checks.same_data else at
         before.close()
         if not before.is_used:  # estimated_stepping_batches built it early
@@ -298,7 +299,7 @@ class StepStrategy(SavingStrategy):
         return self._steps.predict(self._due, args)
 
     def on_predict_end(self) -> None:
-        internals.flatten_predictions(self._module.trainer)  # one output a batch, not one list a step
+        loops.flatten_predictions(self._module.trainer)  # one output a batch, not one list a step
         self._steps.agree_on_stopping()
 
     # Checkpoints
@@ -334,9 +335,9 @@ class StepStrategy(SavingStrategy):
         if self.train_loader is not None:  # estimated_stepping_batches built it before the checkpoint was read
             self.train_loader.close()
             self.train_loader = None
-            internals.forget_loaders(self._module.trainer)
+            loops.forget_loaders(self._module.trainer)
         self._resumed = resuming.resume_progress(checkpoint, self._world.rank.dp, self.resume_data)
         self._saved_metrics = checkpoint[KEY]["metrics"]
 
 
-internals.teach_trainer(StepStrategy)  # type: ignore[type-abstract]
+setting_up.teach_trainer(StepStrategy)  # type: ignore[type-abstract]

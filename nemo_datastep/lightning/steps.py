@@ -20,7 +20,8 @@ from nemo_datastep.feed.checks import fingerprints
 from nemo_datastep.feed.randomness import mix, run_seed
 from nemo_datastep.feed.steps import TrainStep
 from nemo_datastep.feed.world import on_every_rank
-from nemo_datastep.lightning import internals, options
+from nemo_datastep.lightning import options
+from nemo_datastep.lightning.internals import metrics
 from nemo_datastep.lightning.loader import StepLoader
 from nemo_datastep.lightning.logs import StepLogs
 from nemo_datastep.lightning.signals import Signals
@@ -80,7 +81,7 @@ class Steps:
             figures = dict(zip(_SPEEDS, (waited, min(waited / seconds, 1.0), outcome.count / seconds), strict=True))
             figures |= packed.metrics if packed else {}
             tensors = dict(zip(figures, torch.tensor(list(figures.values())).unbind(), strict=True))
-            internals.report(trainer, {"train_loss": outcome.loss} | tensors)
+            metrics.report(trainer, {"train_loss": outcome.loss} | tensors)
             trainer.progress_bar_metrics["train_loss"] = outcome.loss.item()
         return outcome.loss
 
@@ -200,7 +201,7 @@ class Steps:
         if outcome.flag:
             logs.release()
         self._logs = logs
-        internals.set_batch_size(self._module.trainer, lambda: sum(size_of(batch)[0] or 1 for batch in batches))
+        metrics.set_batch_size(self._module.trainer, lambda: sum(size_of(batch)[0] or 1 for batch in batches))
         return outcome
 
     def _check_peers_agree(self, outputs: list[object]) -> None:

@@ -23,7 +23,8 @@ from nemo_datastep.checkpoints.matching import Settings
 from nemo_datastep.errors import ResumeError
 from nemo_datastep.feed.checks import Checks
 from nemo_datastep.feed.world import World
-from nemo_datastep.lightning import internals, options
+from nemo_datastep.lightning import options
+from nemo_datastep.lightning.internals import setting_up
 from nemo_datastep.lightning.precision import MegatronPrecision
 from nemo_datastep.lightning.stepping import StepStrategy
 from nemo_datastep.megatron import cpu, sharded, state
@@ -101,7 +102,7 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
     def setup_distributed(self) -> None:
         reset_seed()
         self.set_world_ranks()
-        internals.join_processes(self)
+        setting_up.join_processes(self)
 
     def _on_this_device(self) -> AbstractContextManager[None]:
         return cpu.stand_in() if self.root_device.type == "cpu" else nullcontext()

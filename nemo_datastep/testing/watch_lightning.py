@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
-from nemo_datastep.lightning import internals
+from nemo_datastep.lightning.internals import PACKAGES, stock
 from nemo_datastep.testing.captured import Request
 from nemo_datastep.testing.found import Finish, Found, ModelFacts, take
 from nemo_datastep.testing.placeholders import AllOnMeta, Placeholder, on_meta_device
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def install(request: Request, finish: Finish, on_trainer: Callable[[], None]) -> None:
-    for package in internals.PACKAGES:
+    for package in PACKAGES:
         register_post_import_hook(lambda pl: _Watch(pl, request, finish, on_trainer), package)
     wrap_on_import("nemo_datastep.megatron.pretrained", "load_pretrained", _load_no_weights)
 
@@ -36,7 +36,7 @@ class _Watch:
         self._pl, self._request, self._finish, self._on_trainer = pl, request, finish, on_trainer
         self._dp_size = 1
         wrap_function_wrapper(pl.Trainer, "__init__", self._build_trainer)
-        internals.stop_before_training(pl, self._first_stock_step)
+        stock.stop_before_training(pl, self._first_stock_step)
 
     def _build_trainer(
         self, original: Callable[..., None], trainer: Trainer, args: tuple, options: dict[str, Any]
@@ -101,7 +101,7 @@ class _Watch:
 
         vars(strategy).update(setup=setup, load_model_state_dict=lambda *_, **__: None)
         vars(trainer).update(dict.fromkeys(("validate", "test", "predict"), lambda *_, **__: [{}]))
-        internals.build_no_model(self._pl)
+        stock.build_no_model(self._pl)
 
 
 def _configure_without_weights(module: LightningModule) -> ModelFacts:
