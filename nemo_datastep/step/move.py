@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -37,29 +40,54 @@ def deliver(values: Leaves, pieces: list[Piece], device: str | None) -> None:
         if host or device == "cpu":
             share = share if share.is_cpu else share.cpu()
         elif device is not None:
-            # Only a copy towards CUDA is ordered by a stream; any other must have ended on return.
-            share = share.to(device, non_blocking=cuda)
+            # Only a copy towards CUDA is ordered by a stream. One from pinned memory would read it after the return.
+            share = share.to(device, non_blocking=cuda and not share.is_pinned())
         values[path] = share
 
 
 def _send_host_tensors(values: Leaves, pieces: list[Piece], device: torch.device) -> list[Piece]:
     """Send what lies on the host to a CUDA device. Returns the pieces that are left."""
-    staged, left = [], []
+    staged, direct, left = [], [], []
     for piece in pieces:
         tensor = values[piece.path]
-        # Reading a share later without a wait takes a copy of it on the host, which only staging makes.
-        needs_host_copy = piece.read_later and piece.cut is not None
         if piece.host or not _is_plain_host_tensor(tensor):
             left.append(piece)
-        elif not needs_host_copy and goes_directly(tensor, piece.cut) and tensor.is_pinned():
-            values[piece.path] = send_directly(tensor, piece.cut, device)
-            if piece.read_later:
-                remember(values[piece.path], tensor)
+        elif piece.read_later:  # That takes a copy of the share on the host, which only staging makes.
+            staged.append(piece)
+        elif goes_directly(tensor, piece.cut) and tensor.is_pinned():
+            direct.append(piece)
         else:
             staged.append(piece)
-    if staged:
+    with _sending_directly(values, direct, device):
         send_together(values, staged, device)
     return left
+
+
+@contextmanager
+def _sending_directly(values: Leaves, pieces: list[Piece], device: torch.device) -> Iterator[None]:
+    """Copy from the caller's pinned tensors while the body runs, and end only when the caller may refill them.
+
+    The copies have a stream of their own, so the host does not wait for the kernels that are queued on the device.
+    """
+    if not pieces:
+        yield
+        return
+    users_stream = torch.cuda.current_stream(device)
+    copy_stream = _copy_stream(users_stream.device)
+    with torch.cuda.stream(copy_stream):
+        for piece in pieces:
+            moved = send_directly(values[piece.path], piece.cut, device)
+            moved.record_stream(users_stream)
+            values[piece.path] = moved
+    copied = copy_stream.record_event()
+    yield
+    copied.synchronize()
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    # torch hands out the streams of one priority in turn, so at the usual one this could be a stream that computes.
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def _is_plain_host_tensor(tensor: Tensor) -> bool:

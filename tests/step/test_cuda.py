@@ -8,7 +8,7 @@ from batches import CP2, cut, gpt_batch, ids
 from models import Module, fit, loader
 from processes import alone, on_ranks
 
-from nemo_datastep import default_data_step, packed_seq_params
+from nemo_datastep import Topology, default_data_step, packed_seq_params
 from nemo_datastep.megatron import token_loss
 from nemo_datastep.running.microbatches import prepare
 
@@ -70,6 +70,23 @@ def test_no_buffer_is_reused_while_its_copy_waits_behind_a_slow_kernel(length):
     batches = [on_gpu({"tokens": ids(length, start=number).pin_memory()}) for number in range(20)]
     for number, batch in enumerate(batches):
         assert_as_on_cpu(batch, {"tokens": ids(length, start=number)})
+
+
+@pytest.mark.parametrize("key", ["tokens", "loss_mask"])
+@pytest.mark.parametrize("cp", [1, 2])
+def test_a_pinned_tensor_may_be_refilled_at_once_and_the_step_waits_for_no_kernel(key, cp):
+    rank, buffer = Topology(cp=cp).rank(), torch.zeros(1, 2**22, dtype=torch.long).pin_memory()
+
+    def ten_steps():
+        return [default_data_step(iter([{key: buffer.fill_(number % 2)}]), rank=rank)[key] for number in range(10)]
+
+    torch.cuda.synchronize()
+    ten_steps()  # The allocators grow, which waits for the device.
+    torch.cuda.synchronize()
+    torch.cuda._sleep(10_000_000_000)
+    moved = ten_steps()
+    assert not torch.cuda.current_stream().query()
+    assert [tensor.unique().tolist() for tensor in moved] == [[0], [1]] * 5
 
 
 def test_the_compute_stream_waits_for_a_slow_side_stream():

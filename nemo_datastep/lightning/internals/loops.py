@@ -57,7 +57,7 @@ def _end_epoch(epochs: Private, driver: Driver) -> None:
 def _run_step(steps: Private, driver: Driver, fetcher: Private) -> None:
     trainer = steps.trainer
     steps._batches_that_stepped = trainer.global_step  # Loggers get it as `step`, and it can slip on a resume.
-    vars(steps).pop("update_lr_schedulers", None)  # A skipped step has replaced it.
+    steps.__dict__.pop("update_lr_schedulers", None)  # A skipped step has replaced it.
     if driver.passes_step():
         _count_step(steps)
         return
