@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 from nemo_datastep.errors import ResumeError
 from nemo_datastep.feed import loaders, migration, past, source
 from nemo_datastep.feed.checks import fingerprints
+from nemo_datastep.feed.foreign_workers import ForeignWorkers
 from nemo_datastep.feed.loaders import Loader, is_stateful
 from nemo_datastep.feed.randomness import HostState, OwnRandomness, mix
 from nemo_datastep.feed.source import Fingerprint, Length, Marks, Shard, State, Turn
@@ -54,6 +55,7 @@ class Stream:
         self.name, self._given, self._shard, self._rebuild = name, loader, shard, rebuild
         self._at, self._collate = Position(), _Collate()
         self._loader: Loader = None
+        self._foreign_workers = ForeignWorkers([])
         self._iterator: Iterator[Any] | None = None
         self._failure: Exception | None = None
         self._taken = 0  # from a one-shot iterator, which cannot go back
@@ -170,13 +172,15 @@ class Stream:
             self._collate = _Collate(given.collate_fn)
             batching = {"batch_size": given.batch_size, "drop_last": given.drop_last, "collate_fn": self._collate}
             self._loader = loaders.loader_like(given, given.dataset, self._has_state, self._collate.watch, **batching)
+        elif self._has_state:
+            self._foreign_workers = ForeignWorkers(parts)
 
     def _go_back(self) -> int:
         """Bring the loader as close to the position as it can come without reading, and say where."""
         at, holder = self._at, self._given if self._loader is self._given else self._given.dataset
         has_own_state = self._has_state and is_stateful(holder) and (holder is self._given or not at.workers)
         if has_own_state and not self._was_opened:
-            with self._randomness_of(at.epoch, opening=True):
+            with self._randomness_of(at.epoch, opening=True), self._foreign_workers.watched():
                 self._untouched_state = copy.deepcopy(holder.state_dict())
         if self._has_state and at.snapshot is not None and at.is_whole:
             self._load_snapshot(at.epoch, at.snapshot)
@@ -224,7 +228,7 @@ class Stream:
         self._randomness = self._randomness_of(epoch, opening=True)
         if self._loader is not self._given:
             self._loader.generator.manual_seed(self._randomness.seed)  # the workers' seeds
-        with self._randomness:
+        with self._randomness, self._foreign_workers.watched():
             batches = iter(self._loader)
         self._randomness.watched = True
         return batches
@@ -240,7 +244,7 @@ class Stream:
     def _next(self) -> object:
         at = self._at
         assert self._iterator is not None
-        with self._randomness_of(at.epoch, read=at.read):
+        with self._randomness_of(at.epoch, read=at.read), self._foreign_workers.watched():
             batch = next(self._iterator)
         drew = self._randomness.drew
         if self._loader is not self._given:
@@ -249,7 +253,7 @@ class Stream:
             drew |= worker_drew and at.epoch >= at.seeded_by_batch_before
         elif isinstance(self._given, DataLoader) and self._collate.counts[0] == 0:
             self._collate.counts[0], drew = 1, False  # its first draw is its workers' seed, which it draws again
-        at.is_whole &= not drew
+        at.is_whole &= not drew and not self._foreign_workers.drew
         if not at.read:
             source.check_same_start(self.name, at.epoch, at.first_mark, mark := _checksum(batch))
             at.first_mark = mark

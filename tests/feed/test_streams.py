@@ -6,6 +6,7 @@ import os
 import random
 import time
 from datetime import timedelta
+from unittest.mock import patch
 
 import datasets
 import litdata
@@ -15,8 +16,9 @@ from feeds import Cursor, flat, on_each, resumed, staged
 from litdata.streaming import Cache
 from models import Module, fit, loader, microbatch, samples
 from processes import Launch, alone, on_ranks
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 from torchdata.nodes import IterableWrapper, Loader, MultiNodeWeightedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from nemo_datastep import BatchError, ResumeError, current_rank
 from nemo_datastep.testing import assert_resumes
@@ -81,7 +83,25 @@ class Wraps(IterableDataset):
         return iter(self.inner)
 
 
+class OwnIter(StatefulDataLoader):
+    """As a generator, it starts its workers at the first batch."""
+
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+class HoldsALoader:
+    def __init__(self, inner):
+        self.inner, self.state_dict, self.load_state_dict = inner, inner.state_dict, inner.load_state_dict
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
 STREAMS = {
+    "draws, workers of another loader": lambda: OwnIter(Draws(), num_workers=2),
+    "draws, workers of a held loader": lambda: HoldsALoader(StatefulDataLoader(Draws(), num_workers=1)),
+    "collate draws, workers of another loader": lambda: OwnIter(Cursor(), collate_fn=drawing_collate, num_workers=1),
     "draws": lambda: DataLoader(Draws()),
     "draws, workers": lambda: DataLoader(Draws(), num_workers=2),
     "draws, no DataLoader": Draws,
@@ -118,6 +138,16 @@ def test_a_collate_function_that_draws_does_not_cost_the_stream_its_state():
         lambda: staged(("a", 0, DataLoader(streams.append(Cursor()) or streams[-1], 1, collate_fn=drawing_collate))), 2
     )
     assert (len(list(feed)), streams[1].reads) == (1, 1)
+
+
+def test_another_loader_whose_workers_draw_nothing_resumes_by_its_state_and_stays_as_it_was():
+    loaders = [OwnIter(Cursor(), num_workers=1) for _ in range(2)]
+    unused = iter(loaders)
+    feed = resumed(lambda: staged(("a", 0, next(unused))), 2)
+    with patch.object(loaders[1], "load_state_dict", wraps=loaders[1].load_state_dict) as load:
+        assert flat(feed) == [3]
+    load.assert_called_once()
+    assert [(one.worker_init_fn, one.collate_fn) for one in loaders] == [(None, default_collate)] * 2
 
 
 @pytest.mark.parametrize("kind", [DataLoader, litdata.StreamingDataLoader])
