@@ -134,14 +134,14 @@ _turn = _Turn()
 
 
 @contextmanager
-def drawing_only_after(model_has_run: threading.Event) -> Iterator[None]:
-    """For a thread that reads while a model runs on the CPU, where dropout draws from torch's global generator too.
+def drawing_only_after(model_is_idle: threading.Event) -> Iterator[None]:
+    """For a thread that reads while a model runs, which may draw from torch's global generator too.
 
     The thread leaves that generator alone until the loader first draws from it, and there waits for the model.
     """
 
     def wait_for_the_model() -> None:
-        model_has_run.wait()
+        model_is_idle.wait()
         _turn.must_wait = False
         for randomness in _turn.entered:
             randomness.take_torchs_generator()

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from nemo_datastep.errors import BatchError, DataExhausted
-from nemo_datastep.feed.draws import BeforeDraws
+from nemo_datastep.feed.draws import BeforeDraws, before_python_draws
 from nemo_datastep.feed.feed import Feed
 from nemo_datastep.feed.randomness import HostState, OwnRandomness, drawing_only_after
 from nemo_datastep.feed.source import NeedsMainThread, PackedStep, State, Turn, this_thread
@@ -75,16 +75,11 @@ class Ramp:
 
 
 class StepReader:
-    """`waiting` are the steps that have been read and not yet used. The first is the one that is due.
+    """`waiting` are the steps that have been read and not yet used. The first is the one that is due."""
 
-    model_is_on_host: so it draws its random numbers from the same generator as a loader does.
-    """
-
-    def __init__(
-        self, feed: Feed, ramp: Ramp, skipped: Container[int], prefetch: bool, reuse: bool, model_is_on_host: bool
-    ) -> None:
+    def __init__(self, feed: Feed, ramp: Ramp, skipped: Container[int], prefetch: bool, reuse: bool) -> None:
         self.feed, self.ramp, self._skipped = feed, ramp, skipped
-        self._prefetch, self.reuses, self._model_is_on_host = prefetch, reuse, model_is_on_host
+        self._prefetch, self.reuses = prefetch, reuse
         self.waiting: deque[TrainStep] = deque()
         self.waited_seconds = 0.0
         self._example: tuple[object, ...] = ()
@@ -94,7 +89,7 @@ class StepReader:
     def peek(self, index: int) -> TrainStep:
         started = time.perf_counter()
         # Comparing the generator's states would miss a loader that draws inside fork_rng.
-        is_watched = self._prefetch and self._model_is_on_host and self._quiet_steps < _WATCHED_STEPS
+        is_watched = self._prefetch and self._quiet_steps < _WATCHED_STEPS
         while len(self.waiting) <= index:
             with BeforeDraws(self._stop_reading_ahead) if is_watched else nullcontext():
                 self.waiting.append(self._read())
@@ -106,26 +101,38 @@ class StepReader:
         """While the body computes, read one more step and `prepare` the next in the background.
 
         The global random generators are shared by all threads. So the first steps are watched, and from
-        the moment that the loader or the model draws from one, reading stays in the main thread.
+        the moment that the loader or the model draws from one, reading stays in the main thread. In the step of that
+        first draw, the two take turns.
         """
         if not self._prefetch:
             yield
             return
-        before, work, model_has_run = HostState(), None, threading.Event()
-        if self._quiet_steps >= _WATCHED_STEPS and OwnRandomness.draws == self._draws:
-            self._thread = self._thread or ThreadPoolExecutor(1, thread_name_prefix="nemo_datastep.prefetch")
-            gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-            work = self._thread.submit(self._work_ahead, steps_left, prepare, gpu, model_has_run)
-        try:
+        before = HostState()
+        is_quiet = self._quiet_steps >= _WATCHED_STEPS and OwnRandomness.draws == self._draws
+        with self._working_ahead(steps_left, prepare) if is_quiet else nullcontext():
             yield
-        finally:
-            model_has_run.set()
-        if work is not None:
-            computed = time.perf_counter()
-            work.result()
-            self.waited_seconds += time.perf_counter() - computed
         self._quiet_steps += 1
         self._prefetch = before.same_as(HostState()) and OwnRandomness.draws == self._draws
+
+    @contextmanager
+    def _working_ahead(self, steps_left: float, prepare: Callable[[TrainStep], None] | None) -> Iterator[None]:
+        self._thread = self._thread or ThreadPoolExecutor(1, thread_name_prefix="nemo_datastep.prefetch")
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        model_is_idle = threading.Event()
+        work = self._thread.submit(self._work_ahead, steps_left, prepare, gpu, model_is_idle)
+
+        def wait_for_the_thread() -> None:
+            began = time.perf_counter()
+            model_is_idle.set()
+            work.result()
+            self.waited_seconds += time.perf_counter() - began
+
+        try:
+            with before_python_draws(wait_for_the_thread):
+                yield
+        finally:
+            model_is_idle.set()
+        wait_for_the_thread()
 
     def close(self) -> None:
         if self._thread is not None:
@@ -142,14 +149,13 @@ class StepReader:
         steps_left: float,
         prepare: Callable[[TrainStep], None] | None,
         gpu: int | None,
-        model_has_run: threading.Event,
+        model_is_idle: threading.Event,
     ) -> None:
         if gpu is not None and torch.cuda.is_available():
             torch.cuda.set_device(gpu)  # a new thread starts on GPU 0
         this_thread.reads_ahead = True
         if len(self.waiting) < min(_STEPS_AHEAD, steps_left) and all(step.batches for step in self.waiting):
-            turn = drawing_only_after(model_has_run) if self._model_is_on_host else nullcontext()
-            with suppress(NeedsMainThread), turn:
+            with suppress(NeedsMainThread), drawing_only_after(model_is_idle):
                 self.waiting.append(self._read())
         if self.waiting and prepare is not None:
             prepare(self.waiting[0])

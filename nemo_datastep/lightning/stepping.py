@@ -191,16 +191,13 @@ class StepStrategy(SavingStrategy):
     def process_dataloader(self, dataloader: Loader) -> StepLoader:
         trainer, world = self._module.trainer, self._world
         shard = Shard(world.rank.dp, self._layout, run_seed(), bool(self._divides), trainer.predicting)
-        is_on_host = self.root_device.type == "cpu"
         if not trainer.training:
             if isinstance(dataloader, StagedLoader):
                 raise options.refuse("a StagedLoader outside training", "its stages go by the optimizer step")
             # Not the ramp: a limit must mean the same batches in every evaluation.
             ramp = Ramp(Ramp(self.microbatches).at(0))
             feed = Feed("plain loader", [Stage("eval", 0, dataloader)], shard, may_resume=False)
-            loader = StepLoader(
-                dataloader, StepReader(feed, ramp, (), self.prefetch, False, is_on_host), world, trainer
-            )
+            loader = StepLoader(dataloader, StepReader(feed, ramp, (), self.prefetch, False), world, trainer)
             self._active.callback(loader.reader.close)
             loader.measure()
             return loader
@@ -218,7 +215,7 @@ class StepStrategy(SavingStrategy):
             with world.together():
                 feed = training_feed(dataloader, at, shard, self.microbatches)
         ramp = Ramp(self.microbatches)
-        reader = StepReader(feed, ramp, self.skip_steps, self.prefetch, self.reuse_example_batch, is_on_host)
+        reader = StepReader(feed, ramp, self.skip_steps, self.prefetch, self.reuse_example_batch)
         reader.waiting.extend(unread)
         self.train_loader = TrainLoader(dataloader, reader, world, trainer, at)
         self._active.callback(self.train_loader.close)

@@ -48,7 +48,7 @@ def run(make, dp, global_batch, until, state=None, skipped=()):
         feed = make().new_feed(Shard(rank, Topology(dp=dp)))
         if state is not None:
             feed.load_state_dict(json.loads(json.dumps(state, default=torch.Tensor.tolist)))
-        reader = StepReader(feed, Ramp(lambda step: global_batch(step) // dp), skipped, False, False, True)
+        reader = StepReader(feed, Ramp(lambda step: global_batch(step) // dp), skipped, False, False)
         steps = [reader.peek(index) for index in range(until - feed.step)]
         assert not [step.error for step in steps if step.error]
         of_ranks.append([[] if step.is_skipped else [flat([batch]) for batch in step.batches] for step in steps])

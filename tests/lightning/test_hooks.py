@@ -1,8 +1,12 @@
 """What the user's steps and hooks do counts on all ranks and at every step, under both strategies."""
 
+import functools
+import random
+import threading
 import time
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -191,6 +195,48 @@ def with_and_without_the_thread(kind):
 def test_dropout_beside_a_dataset_that_draws_in_the_thread_gives_the_same_run_every_time(kind):
     expected, *threaded = alone(with_and_without_the_thread, kind)
     assert threaded == [expected] * 2
+
+
+DRAWS = {
+    "python": lambda: random.random(),
+    "python, imported by name": functools.partial(random.randrange, 10**9),
+    "numpy": lambda: np.random.rand(),
+    "torch": lambda: torch.rand(()).item(),
+}
+
+
+class StartsDrawing(Tuning):
+    """Its first draw comes while the thread is inside the dataset."""
+
+    def __init__(self, kind, draw):
+        super().__init__(kind)
+        self.draw, self.drawn = draw, []
+
+    def training_step(self, batch):
+        if self.global_step >= 3:
+            time.sleep(0.02)
+            self.drawn.append(self.draw())
+        return self.loss_of(batch)
+
+
+class Slow(list):
+    def __getitem__(self, index):
+        time.sleep(0.05 * (threading.current_thread() is not threading.main_thread()))
+        return super().__getitem__(index)
+
+
+def late_draws(kind):
+    def drawn(draw, prefetch):
+        L.seed_everything(1)
+        return tune(StartsDrawing(kind, draw), DataLoader(Slow(rows(8))), {"prefetch": prefetch}).drawn
+
+    return [{name: drawn(draw, prefetch) for name, draw in DRAWS.items()} for prefetch in (False, True)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_that_begins_to_draw_late_gets_the_same_numbers_with_the_thread(kind):
+    expected, threaded = alone(late_draws, kind)
+    assert threaded == expected
 
 
 @two_ranks.test()
