@@ -53,6 +53,12 @@ def newest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
     return None
 
 
+def newest_beside(path: Path) -> Path:
+    """The newest checkpoint in the folder of `path` that a run can go on from, as far as its index shows."""
+    candidates = _newest_first(path.parent.glob(f"*{path.suffix}"))
+    return next((candidate.path for candidate in candidates if candidate.flaw is None), path)
+
+
 def _newest_first(paths: Iterable[Path]) -> list[_Candidate]:
     candidates = [_look_at(path) for path in paths if path.is_dir()]
     return sorted(candidates, key=lambda candidate: (candidate.saved_at, candidate.path), reverse=True)

@@ -88,6 +88,18 @@ def test_a_run_that_is_stopped_twice_keeps_one_last_checkpoint_of_its_own_and_ch
         assert_goes_on("fsdp2", f"run/{name}.ckpt", step)
 
 
+@two_ranks.test(*KINDS)
+def test_last_is_the_newest_checkpoint_when_the_run_has_gone_past_that_of_a_signal(kind):
+    def run(*callbacks, **options):
+        saving = ModelCheckpoint("run", every_n_train_steps=4)
+        return tune(kind, layout=DP2, ckpt_path="last", callbacks=[saving, *callbacks], **options).losses
+
+    with pytest.raises(SIGTERMException):
+        run(Sends(1))
+    assert len(run(max_steps=5)) == 4
+    assert run() == pytest.approx(unbroken(kind).expected[4:], abs=1e-5)
+
+
 class OnPlateaus(Tuning):
     """No validation is ever good enough, so each but the first halves the learning rate."""
 

@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import lightning.pytorch as pl
@@ -14,7 +15,9 @@ import torch
 from lightning.fabric.plugins.precision.utils import _DtypeContextManager
 from lightning.fabric.utilities.distributed import _init_dist_connection
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
+from nemo_datastep.checkpoints.finding import newest_beside
 from nemo_datastep.lightning.internals import Private, Trainer
 
 if TYPE_CHECKING:
@@ -27,6 +30,7 @@ def teach_trainer(strategy_class: type[StepStrategy]) -> None:
     """Change answers that Lightning gives without asking the strategy. Under any other they stay as they are."""
     _start_a_cpu_process_for_each_rank(strategy_class)
     _estimate_steps_by_the_feed(strategy_class)
+    _let_last_mean_the_newest(strategy_class)
 
 
 def _start_a_cpu_process_for_each_rank(strategy_class: type[StepStrategy]) -> None:
@@ -55,6 +59,21 @@ def _estimate_steps_by_the_feed(strategy_class: type[StepStrategy]) -> None:
         return strategy.train_loader.steps_of_the_run() or estimated
 
     setattr(pl.Trainer, "estimated_stepping_batches", property(count_steps))  # noqa: B010
+
+
+def _let_last_mean_the_newest(strategy_class: type[StepStrategy]) -> None:
+    """A signal writes `last.ckpt` even without `save_last`, and then nothing keeps that one up to date."""
+    lightnings_own = _CheckpointConnector._parse_ckpt_path
+
+    def parse(connector: Private, state_fn: Private, ckpt_path: Private, *args: bool, **kwargs: bool) -> Private:
+        path = lightnings_own(connector, state_fn, ckpt_path, *args, **kwargs)
+        trainer = connector.trainer
+        if ckpt_path != "last" or path is None or not isinstance(trainer.strategy, strategy_class):
+            return path
+        is_kept_up = any(getattr(callback, "save_last", False) for callback in trainer.checkpoint_callbacks)
+        return path if is_kept_up else str(newest_beside(Path(path)))
+
+    setattr(_CheckpointConnector, "_parse_ckpt_path", parse)  # noqa: B010
 
 
 def join_processes(strategy: Private) -> None:
