@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import itertools
 import json
 import os
 import shutil
@@ -140,10 +141,7 @@ def check_replaceable(folder: Path) -> None:
 
 @contextmanager
 def replacing(folder: Path, settings: dict[Path, bytes], world: World) -> Iterator[Path]:
-    """All ranks write weights into the draft that this yields. It gets the settings, and then moves in.
-
-    The config goes first and comes last, so a folder that is left half done does not load.
-    """
+    """All ranks write weights into the draft that this yields. It gets the settings, and then moves in."""
     draft = folder / _DRAFT
     was_half_done = draft.exists()  # The draft then marks the folder as ours to replace.
     with world.together():
@@ -169,14 +167,46 @@ def replacing(folder: Path, settings: dict[Path, bytes], world: World) -> Iterat
         raise
     with world.together():
         if world.is_first:
-            for path in draft.glob("*.safetensors"):  # their writer lets only the owner read them
-                shutil.copymode(draft / CONFIG, path)
-            for old in sorted(_model_files(folder), key=lambda path: path.name != CONFIG):
-                old.unlink()
-            for new in sorted(filter(Path.is_file, draft.rglob("*")), key=lambda path: path.name == CONFIG):
-                (place := folder / new.relative_to(draft)).parent.mkdir(exist_ok=True)
-                new.replace(place)
-            shutil.rmtree(draft)
+            _move_in(draft, folder)
+
+
+def _move_in(draft: Path, folder: Path) -> None:
+    """One rename turns the old weights into the new ones, so a kill leaves one model or the other.
+
+    That holds when a run saves again. Other settings do not fit the old weights, so then the config goes first and
+    comes last, and a folder that is left half done does not load.
+    """
+    for path in draft.glob("*.safetensors"):  # Their writer lets only the owner read them.
+        shutil.copymode(draft / CONFIG, path)
+    _rename_shards_that_clash(draft, folder)
+    new_files = {path.relative_to(draft) for path in draft.rglob("*") if path.is_file()}
+    old_files = {path.relative_to(folder) for path in _model_files(folder)}
+
+    if read_settings(draft) != read_settings(folder):
+        (folder / CONFIG).unlink(missing_ok=True)
+    # transformers takes the single file where there is one, and else the files that the index names.
+    deciding = [Path(name) for name in (INDEX, SINGLE) if Path(name) in new_files]
+    for file in (*sorted(new_files - {*deciding, Path(CONFIG)}), *deciding):
+        (folder / file).parent.mkdir(exist_ok=True)
+        (draft / file).replace(folder / file)
+    for file in old_files - new_files:
+        (folder / file).unlink()
+    (draft / CONFIG).replace(folder / CONFIG)
+    shutil.rmtree(draft)
+
+
+def _rename_shards_that_clash(draft: Path, folder: Path) -> None:
+    """The old index still names the old files while the new ones move in."""
+    if not (draft / INDEX).is_file():
+        return
+    index = json.loads((draft / INDEX).read_bytes())
+    free_names = {}
+    for name in set(index["weight_map"].values()):
+        numbered = (f"{Path(name).stem}-{number}.safetensors" for number in itertools.count(1))
+        free_names[name] = next(one for one in itertools.chain([name], numbered) if not (folder / one).exists())
+        (draft / name).rename(draft / free_names[name])
+    index["weight_map"] = {tensor: free_names[name] for tensor, name in index["weight_map"].items()}
+    (draft / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _model_files(folder: Path) -> set[Path]:

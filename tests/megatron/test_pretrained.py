@@ -164,7 +164,7 @@ def failing_saves(source):
             save_pretrained(model, "out")
         assert mean_loss(loaded("out")) == mean_loss(loaded(source))
         with patch("pathlib.Path.replace", side_effect=OSError("killed")), pytest.raises(OSError, match="killed"):
-            save_pretrained(model, "out")
+            save_pretrained(model, "out", dtype=torch.float64)
         with pytest.raises(ValueError, match="config"):
             loaded("out")
         save_pretrained(model, "out")

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import http.server
+import itertools
 import json
 import os
 import shutil
@@ -14,14 +15,15 @@ import pytest
 import torch
 import transformers
 from pretrained import loaded
-from processes import Together, python
+from processes import Together, alone, python
 from safetensors.torch import load_file, save_file
 from torch.distributed.fsdp import MixedPrecisionPolicy
-from tuning import DP2, KINDS, Tuning, chats, llama, loss_alone, on_the_first_rank, packed, tune
+from tuning import DP2, KINDS, Tuning, chats, llama, loss_alone, on_the_first_rank, packed, trainer_for, tune
 
 from nemo_datastep import LayoutError
 from nemo_datastep.megatron import load_pretrained
 from nemo_datastep.transformers import save_sharded
+from nemo_datastep.transformers.folder import weight_files
 
 two_ranks = Together(2)
 
@@ -79,6 +81,52 @@ def test_a_model_that_computed_in_bf16_is_saved_so_unless_another_dtype_is_asked
     torch.testing.assert_close(tensors_in("out-None"), rounded, atol=0, rtol=0)
     with pytest.raises(ValueError, match="no dtype for a model's weights"):
         module.save("out", dtype="bf16")
+
+
+def kills_at_every_change_to_the_folder(kind):
+    """Returns the models that the kills left, each as the number of the save that wrote it."""
+    module, found = tune(kind, max_steps=1), set()
+
+    def save(number, changes_allowed):
+        for parameter in module.parameters():
+            parameter.data.fill_(number)
+        changes = itertools.count()
+
+        def or_killed(change):
+            def run(*args, **kwargs):
+                if next(changes) == changes_allowed:
+                    raise SystemExit
+                return change(*args, **kwargs)
+
+            return run
+
+        with patch.multiple(Path, replace=or_killed(Path.replace), unlink=or_killed(Path.unlink)):
+            module.save("out")
+
+    for changes_allowed in itertools.count():
+        save(1, None)
+        try:
+            save(2, changes_allowed)
+        except SystemExit:
+            found.add(tuple(torch.cat([one.flatten() for one in loaded("out").parameters()]).unique().tolist()))
+        else:
+            return found, sorted(Path("out").glob("*.safetensors")) == weight_files(Path("out"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_kill_while_a_run_saves_again_leaves_the_old_model_or_the_new_one(kind):
+    assert alone(kills_at_every_change_to_the_folder, kind) == ({(1,), (2,)}, True)
+
+
+@two_ranks.test(*KINDS)
+def test_a_model_from_a_checkpoint_is_saved_in_the_dtype_that_it_was_trained_in(kind):
+    tuned(FromFolder(kind), precision="bf16-mixed").trainer.save_checkpoint("trained.ckpt")
+    for path, next_path in (("trained.ckpt", "again.ckpt"), ("again.ckpt", "third.ckpt")):
+        trainer, module = trainer_for(kind, DP2), FromFolder(kind)
+        trainer.validate(module, packed(), path, verbose=False)
+        trainer.save_checkpoint(next_path)
+        module.save("out")
+        assert dtypes_in("out") == (torch.bfloat16, {torch.bfloat16})
 
 
 class KeepsSomeInFloat32(Tuning):
