@@ -128,6 +128,7 @@ def _upgrade(checkpoint: Checkpoint, path: Path, written_by: str) -> None:
         "model": {},
         "optimizer_class": None,
         "owes_plateau_step": False,
+        "trained_in": None,
         "metrics": {},
         "data": None,
     }

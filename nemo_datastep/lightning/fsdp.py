@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.optim import Optimizer
 
-from nemo_datastep.checkpoints.files import Checkpoint
+from nemo_datastep.checkpoints.files import KEY, Checkpoint
 from nemo_datastep.checkpoints.matching import Settings
 from nemo_datastep.feed.checks import Checks
 from nemo_datastep.feed.world import World
@@ -30,6 +30,7 @@ from nemo_datastep.lightning.stepping import StepStrategy
 from nemo_datastep.running.processes import TIMEOUT
 from nemo_datastep.step.data_step import cuts
 from nemo_datastep.topology import Topology
+from nemo_datastep.transformers import origin
 
 _AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -85,6 +86,7 @@ class FSDP2Strategy(StepStrategy, ModelParallelStrategy):
             backend.begin_training(_AUTOCAST_DTYPES.get(self.precision_plugin.precision))
         elif trainer.ckpt_path:
             self._load_weights()
+            origin.note_training(module, self._saved.checkpoint[KEY]["trained_in"] or {})
         self.run_steps_on(backend)
 
     def stepped_tensors(self) -> Mapping[Tensor, Tensor]:
@@ -140,7 +142,8 @@ class FSDP2Strategy(StepStrategy, ModelParallelStrategy):
         has_optimizer = bool(checkpoint.get("optimizer_states"))
         optimizer = shards.optimizer_state(self._module, self.optimizers[0]) if has_optimizer else None
         shards.save(folder, checkpoint["state_dict"], optimizer)
-        return {key: value for key, value in checkpoint.items() if key != "state_dict"}
+        index = {key: value for key, value in checkpoint.items() if key != "state_dict"}
+        return index | {KEY: index[KEY] | {"trained_in": origin.noted_dtypes(self._module)}}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         """The weights load as late as under Lightning's own strategy, so that no hook initialises them afterwards."""

@@ -152,6 +152,8 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
         if fitting:
             if trainer.checkpoint_callbacks:
                 sharded.check_names(self._chunks, self._world)
+            if isinstance(model, ModelChunks):
+                model.trained_in = precision.dtype
             self.setup_optimizers(trainer)
             precision.adopt(self.optimizers[0], schedule.ddp, self.allows_update, options.hooks_see_gradients(module))
             self._updater = precision.updater
@@ -179,7 +181,8 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
         updater = self._updater if checkpoint.get("optimizer_states") else None
         with self._on_this_device():  # it may be called after fit has returned
             common = sharded.save(folder, self._chunks, updater, self._world)
-        return checkpoint | {KEY: checkpoint[KEY] | {"optimizer": common}}
+        trained_in = getattr(model_of(self._module)[1], "trained_in", None)
+        return checkpoint | {KEY: checkpoint[KEY] | {"optimizer": common, "trained_in": trained_in}}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self._saved.shards is not None
@@ -190,6 +193,8 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
         self.check_same_model(sharded.saved_shapes(self._saved.metadata()), wanted, strict)
         sharded.load_weights(self._saved.shards, self._chunks, strict)
         self._module.load_state_dict(checkpoint["state_dict"], strict=False)
+        if isinstance(model := model_of(self._module)[1], ModelChunks):
+            model.trained_in = checkpoint[KEY]["trained_in"]
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         assert self._saved.shards is not None

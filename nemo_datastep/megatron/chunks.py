@@ -98,6 +98,8 @@ class ModelChunks(nn.ModuleList):
     `build(pre_process=..., post_process=..., vp_stage=...)` makes one chunk, as in Megatron-LM.
     """
 
+    trained_in: torch.dtype | None = None  # The strategy sets it, as it trains the model or loads a checkpoint.
+
     def __init__(self, build: Callable[..., nn.Module]) -> None:
         rank, vp_size = running_rank(), state.virtual_size()
         with seeded_for_building(), compat.leaving_standalone_mtp_untied():

@@ -88,11 +88,11 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], dtype: tor
     Args:
         model: what `load_pretrained` returned.
         folder: a model that is in it is replaced, and other files stay.
-        dtype: of the weights. By default it is the one that training computed in, which is the parameters' own.
+        dtype: of the weights. By default it is the one that training computed in, or else the parameters' own.
 
     Raises:
         LayoutError: if a parameter was added or removed since loading.
-        ValueError: if a weight is not finite in that dtype.
+        ValueError: if a weight is not finite in that dtype, or was rounded as its checkpoint was loaded.
 
     Example:
         save_pretrained(module.model, "tuned")
@@ -104,7 +104,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], dtype: tor
     with world.together():
         if odd := model.parameter_names ^ dict(model.named_parameters()).keys():
             raise LayoutError(f"'{min(odd)}' was added or removed since loading, and would be lost. Merge it first.")
-    dtype = dtype or next(model.parameters()).dtype
+    dtype = dtype or _dtype_of_training(model)
     total = sum(math.prod(shapes[name]) for name in model.tensor_names) * dtype.itemsize
     written: dict[str, str] = {}
     with folders.replacing(Path(folder), folders.with_dtype(model.settings, dtype), world) as draft:
@@ -120,6 +120,17 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], dtype: tor
                     pass
         if files := {name: file for own in world.gather_on_first(written) for name, file in own.items()}:
             (draft / folders.INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}))
+
+
+def _dtype_of_training(model: Pretrained) -> torch.dtype:
+    own = next(model.parameters()).dtype
+    trained_in = model.trained_in or own
+    if trained_in.itemsize > own.itemsize:
+        raise ValueError(
+            f"The model was trained in {trained_in}, and loading it as {own} has rounded small updates away. Load the "
+            f"checkpoint at the precision of its run, or pass dtype={own}."
+        )
+    return trained_in
 
 
 def _check_tensors(source: Path, stored: dict[str, folders.Stored], architecture: Architecture) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -42,15 +42,31 @@ def origin_of(model: PreTrainedModel, may_fetch: bool = True) -> Origin:
 
 def note_training(module: nn.Module, compute_dtypes: Mapping[str, torch.dtype]) -> None:
     """For each of transformers' models that `module` is or holds. The dtypes go by the names of its parameters."""
+    by_plain_name = {plain_name(name): dtype for name, dtype in compute_dtypes.items()}
+    for prefix, model in _models_in(module):
+        own = {name.removeprefix(prefix): dtype for name, dtype in by_plain_name.items() if name.startswith(prefix)}
+        origin_of(model).compute_dtypes = own
+
+
+def noted_dtypes(module: nn.Module) -> dict[str, torch.dtype]:
+    """What `note_training` was told of the models in `module`, in the form that it takes."""
+    return {
+        prefix + name: dtype
+        for prefix, model in _models_in(module)
+        if hasattr(model, _ATTRIBUTE)
+        for name, dtype in origin_of(model).compute_dtypes.items()
+    }
+
+
+def _models_in(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, PreTrainedModel]]:
+    """The outermost ones, each with what the names of its parameters begin with."""
     if (library := sys.modules.get("transformers.modeling_utils")) is None:
         return
     if isinstance(module, library.PreTrainedModel):
-        origin_of(module).compute_dtypes = {plain_name(name): dtype for name, dtype in compute_dtypes.items()}
+        yield plain_name(prefix), module
         return
-    for child_name, child in module.named_children():
-        prefix = f"{child_name}."
-        own = {name.removeprefix(prefix): dtype for name, dtype in compute_dtypes.items() if name.startswith(prefix)}
-        note_training(child, own)
+    for name, child in module.named_children():
+        yield from _models_in(child, f"{prefix}{name}.")
 
 
 def _settings_of(name_or_folder: str, may_fetch: bool) -> dict[Path, bytes]:

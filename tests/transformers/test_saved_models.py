@@ -129,6 +129,15 @@ def test_a_model_from_a_checkpoint_is_saved_in_the_dtype_that_it_was_trained_in(
         assert dtypes_in("out") == (torch.bfloat16, {torch.bfloat16})
 
 
+@two_ranks.test()
+def test_float32_weights_that_an_evaluation_has_rounded_are_not_saved_as_the_trained_ones():
+    tuned(FromFolder("megatron")).trainer.save_checkpoint("trained.ckpt")
+    module = FromFolder("megatron")
+    trainer_for("megatron", DP2, precision="bf16-mixed").validate(module, packed(), "trained.ckpt", verbose=False)
+    with pytest.raises(ValueError, match="has rounded small updates away"):
+        module.save("out")
+
+
 class KeepsSomeInFloat32(Tuning):
     def sharded(self, model):
         model._keep_in_fp32_modules_strict = {"input_layernorm"}
