@@ -127,7 +127,7 @@ def _upgrade(checkpoint: Checkpoint, path: Path, written_by: str) -> None:
         "saved_at": None,
         "model": {},
         "optimizer_class": None,
-        "owes_plateau_step": False,
+        "undone": {},
         "trained_in": None,
         "metrics": {},
         "data": None,

@@ -58,19 +58,6 @@ def with_the_data_as_it_is_now(at: Progress, feed: Feed) -> Progress:
     return replace(at, feed=state | {"fingerprints": state["fingerprints"] | changed})
 
 
-def owes_plateau_step(trainer: pl.Trainer, at: Progress | None) -> bool:
-    """Lightning saves at an epoch's end before it shows that epoch's metrics to a `ReduceLROnPlateau`."""
-    has_metrics = trainer.validating or counters.is_ending_an_epoch(trainer)
-    return at is not None and at.epoch > trainer.current_epoch and has_metrics
-
-
-def make_up_plateau_step(module: pl.LightningModule, metrics: dict[str, Tensor]) -> None:
-    for config in module.trainer.lr_scheduler_configs:
-        is_due = config.interval == "epoch" and module.current_epoch % config.frequency == 0
-        if config.reduce_on_plateau and is_due and config.monitor in metrics:
-            module.lr_scheduler_step(config.scheduler, metrics[config.monitor])
-
-
 class GoingOn(NamedTuple):
     """The feed stands after `unread`, the steps that the fit before had read and not trained on."""
 

@@ -7,7 +7,7 @@ import signal
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from nemo_datastep.feed.steps import Ramp, StepReader
 from nemo_datastep.feed.world import World
 from nemo_datastep.lightning import keeping, options, resuming
 from nemo_datastep.lightning.internals import loops, setting_up
+from nemo_datastep.lightning.internals.aftermath import Aftermath, Undone, means_of_the_epoch
 from nemo_datastep.lightning.loader import Progress, StepLoader, TrainLoader, training_feed
 from nemo_datastep.lightning.saving import SavingStrategy
 from nemo_datastep.lightning.signals import Signals
@@ -42,6 +43,8 @@ log = logging.getLogger("nemo_datastep")
 
 class StepStrategy(SavingStrategy):
     """It goes before one of Lightning's strategies. A subclass joins the ranks, and sets the model up."""
+
+    _aftermath: Aftermath  # of the latest fit
 
     def configure(
         self,
@@ -69,7 +72,6 @@ class StepStrategy(SavingStrategy):
         self._earlier_optimization: keeping.Optimization | None = None
         self._building: keeping.Building | None = None
         self._goes_on = False  # from the Trainer's last fit, in the same data
-        self._owes_plateau_step = False
         self._saved_metrics: dict[str, torch.Tensor] = {}
 
     # Processes
@@ -96,7 +98,8 @@ class StepStrategy(SavingStrategy):
         if trainer.state.fn == TrainerFn.FITTING:
             self._earlier_fit, self.train_loader = self.train_loader, None
             self._last_updated_batch = None
-            self._goes_on = self._owes_plateau_step = False
+            self._goes_on = False
+            self._aftermath = Aftermath(trainer, Undone())
         self._active.enter_context(torch.random.fork_rng(devices=[]))  # steps reseed it, which must not outlast the run
         # Lightning's own use of torch, which a user can do nothing about, and hears from every rank.
         warnings.filterwarnings("ignore", message=".*LeafSpec.* is deprecated", module=r"lightning\.")
@@ -166,6 +169,7 @@ class StepStrategy(SavingStrategy):
                 begin_epoch=lambda: self._training_loader().begin_epoch(),
                 passes_step=self._passes_step,
                 end_step=lambda next_step_follows: self._steps.end_step(self._training_loader(), next_step_follows),
+                after_step=lambda: self._aftermath.note_end_of_step(),
                 agree_on_stopping=self._steps.agree_on_stopping,
             )
             loops.drive_training(trainer, driver)
@@ -268,8 +272,7 @@ class StepStrategy(SavingStrategy):
 
     def on_train_start(self) -> None:
         self._take_over_the_optimizer()
-        if self._owes_plateau_step:
-            resuming.make_up_plateau_step(self._module, self._saved_metrics)
+        self._aftermath.make_up(self._saved_metrics)
         self._steps.agree_on_stopping()
         self._steps.start_clock()
 
@@ -314,9 +317,15 @@ class StepStrategy(SavingStrategy):
         with self._world.together():
             if progress is not None and self.train_loader is not None:
                 progress = resuming.with_the_data_as_it_is_now(progress, self.train_loader.feed)
-        return resuming.gathered(progress, self.metrics, self._world) | {
+        undone, metrics = Undone(), self.metrics
+        if progress is not None:
+            ends_epoch = progress.epoch > trainer.current_epoch
+            undone = self._aftermath.undone(ends_epoch, was_skipped=progress.step - 1 in self.skip_steps)
+        if undone.plateaus and undone.end_of_epoch:
+            metrics |= means_of_the_epoch(trainer)
+        return resuming.gathered(progress, metrics, self._world) | {
             "optimizer_class": type(self.optimizers[0]).__name__ if self.optimizers else None,
-            "owes_plateau_step": resuming.owes_plateau_step(trainer, progress),
+            "undone": asdict(undone),
         }
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = False) -> Checkpoint:
@@ -328,7 +337,7 @@ class StepStrategy(SavingStrategy):
 
     def _resume_from(self, checkpoint: Checkpoint) -> None:
         self._earlier_fit, self._goes_on = None, False
-        self._owes_plateau_step = checkpoint[KEY]["owes_plateau_step"]
+        self._aftermath = Aftermath(self._module.trainer, Undone(**checkpoint[KEY]["undone"]))
         if self.train_loader is not None:  # estimated_stepping_batches built it before the checkpoint was read
             self.train_loader.close()
             self.train_loader = None

@@ -119,3 +119,27 @@ def damaged():
 
 def test_zeroed_bytes_in_a_checkpoint_are_refused_by_the_files_name():
     assert all(on_ranks(2, damaged))
+
+
+WAITS_FOR_A_RANK = """
+import sys, time
+sys.path.insert(0, {tests!r})
+from datetime import timedelta
+from tuning import Tuning, tune
+
+
+class Stuck(Tuning):
+    def on_train_batch_end(self, *_):
+        time.sleep(100 * self.global_rank)
+
+
+tune(Stuck({kind!r}), layout={{"dp": 2, "timeout": timedelta(seconds=20)}})
+"""
+
+
+@pytest.mark.parametrize("kind", ["megatron", "fsdp2"])
+def test_a_timeout_of_20_seconds_says_so(tmp_path, kind):
+    (tmp_path / "train.py").write_text(WAITS_FOR_A_RANK.format(tests=str(ROOT / "tests"), kind=kind))
+    run = python("train.py", cwd=tmp_path, timeout=90)
+    assert run.returncode != 0
+    assert "Timed out waiting 20000ms" in run.stderr

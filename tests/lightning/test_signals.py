@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,7 +20,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from processes import ROOT, Together, _free_port, _kill_tree, alone
 from torch.utils.data import DataLoader
-from tuning import DP2, KINDS, Tuning, assert_goes_on, chats, packed, trainer_for, tune, unbroken
+from tuning import DP2, KINDS, Tuning, assert_goes_on, chats, on_the_first_rank, packed, trainer_for, tune, unbroken
 
 from nemo_datastep.feed.shielding import shielding_workers
 
@@ -103,17 +104,73 @@ def test_last_is_the_newest_checkpoint_when_the_run_has_gone_past_that_of_a_sign
 class OnPlateaus(Tuning):
     """No validation is ever good enough, so each but the first halves the learning rate."""
 
-    def __init__(self, kind):
+    def __init__(self, kind, **schedule):
         super().__init__(kind)
-        self.validations = []
+        self.schedule, self.validations = {"monitor": "val_loss"} | schedule, []
+
+    def on_train_batch_start(self, *_):
+        self.log("mean", 10.0 - self.global_step, on_step=False, on_epoch=True, batch_size=1)
 
     def on_validation_end(self):
         self.validations.append(self.global_step)
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), lr=0.03, eps=1e-4)
-        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.99)
-        return [optimizer], [{"scheduler": schedule, "monitor": "val_loss"}]
+        threshold = 0.01 if self.schedule["monitor"] == "mean" else 0.99
+        self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "min", 0.5, 0, threshold)
+        return [optimizer], [{"scheduler": self.plateau} | self.schedule]
+
+
+class SavesAroundValidation(L.Callback):
+    HOOKS = ("on_train_batch_end", "on_validation_batch_end", "on_validation_end", "on_train_epoch_end")
+
+    def __init__(self):
+        self.validations_before = {}
+        for hook in self.HOOKS:
+            setattr(self, hook, lambda trainer, module, *_, hook=hook: self.save(trainer, module, hook))
+
+    def save(self, trainer, module, hook):
+        if trainer.global_step in (5, 6):
+            trainer.save_checkpoint(path := f"{hook}-{trainer.global_step}.ckpt")
+            self.validations_before[path] = len(module.validations) + (hook == "on_validation_end")
+
+
+SCHEDULES = {
+    "by epoch": ({}, {}),
+    "by step": ({"interval": "step", "frequency": 2}, {"val_check_interval": 2}),
+    "by a mean of training": ({"monitor": "mean"}, {}),
+}
+
+
+@two_ranks.test(*[(kind, name) for kind in KINDS for name in SCHEDULES])
+def test_a_resume_makes_up_the_validation_and_the_plateau_step_that_came_after_its_checkpoint(case):
+    kind, (schedule, options) = case[0], SCHEDULES[case[1]]
+
+    def run(**more):
+        return tune(OnPlateaus(kind, **schedule), layout=DP2, val=packed(chats(4)), max_steps=9, **options, **more)
+
+    whole = run(callbacks=[saves := SavesAroundValidation()])
+    assert len(saves.validations_before) == 5
+    for path, before in saves.validations_before.items():
+        resumed = run(ckpt_path=path)
+        assert resumed.losses == whole.losses[int(path[-6]) :], path
+        assert resumed.validations == whole.validations[before:], path
+        assert resumed.plateau.state_dict() == whole.plateau.state_dict(), path
+
+
+@two_ranks.test()
+def test_a_validation_that_is_made_up_counts_for_the_best_checkpoint():
+    def run(steps, **options):
+        saving = [
+            ModelCheckpoint("steps", "{step}", every_n_train_steps=3),
+            ModelCheckpoint("best", monitor="val_loss"),
+        ]
+        tune("fsdp2", layout=DP2, val=packed(chats(4)), max_steps=steps, callbacks=saving, **options)
+
+    run(3)
+    on_the_first_rank(lambda: shutil.rmtree("best"))
+    run(4, ckpt_path="steps/step=3.ckpt")
+    assert os.listdir("best") == ["epoch=0-step=3.ckpt"]
 
 
 @two_ranks.test(*KINDS)

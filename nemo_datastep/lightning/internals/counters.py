@@ -27,11 +27,6 @@ def batches_processed(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_progress.total.processed
 
 
-def is_ending_an_epoch(trainer: Trainer) -> bool:
-    epochs = trainer.fit_loop.epoch_progress.current
-    return epochs.processed > epochs.completed
-
-
 def go_back_to(trainer: Trainer, step: int, epoch: int, steps_in_epoch: int) -> None:
     """Set the live counters as a resume from that place would."""
     loop = trainer.fit_loop.state_dict()

@@ -12,6 +12,7 @@ from lightning.pytorch.loops import fetchers
 
 from nemo_datastep.errors import DataEnded
 from nemo_datastep.lightning.internals import PACKAGES, Private, Trainer
+from nemo_datastep.lightning.internals.aftermath import validation_is_due
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,14 @@ class Driver:
     begin_epoch: before an epoch's hooks.
     passes_step: before a step, which is only counted if it returns true.
     end_step: after a step's hooks, with whether the next step follows with no hook in between.
+    after_step: after the validation and the schedulers' steps that follow those.
     agree_on_stopping: after the hooks at an epoch's start and end.
     """
 
     begin_epoch: Callable[[], None]
     passes_step: Callable[[], bool]
     end_step: Callable[[bool], None]
+    after_step: Callable[[], None]
     agree_on_stopping: Callable[[], None]
 
 
@@ -37,7 +40,7 @@ def drive_training(trainer: Trainer, driver: Driver) -> None:
 
     steps = epochs.epoch_loop
     steps.advance = functools.partial(_run_step, steps, driver)
-    steps.on_advance_end = functools.partial(_call_without_stop_iteration, steps, "on_advance_end")
+    steps.on_advance_end = functools.partial(_finish_step, steps, driver)
     steps._broadcast_sigterm_tensor = lambda: None  # The step's own collective carries the signals.
 
 
@@ -62,6 +65,7 @@ def _run_step(steps: Private, driver: Driver, fetcher: Private) -> None:
         _count_step(steps)
         return
 
+    steps._restarting = False  # Or Lightning would go through the end of the step before a resume once more.
     # The feed decides where an epoch ends, so the fetcher must not go by a count of its own.
     epoch_length = trainer.fit_loop.max_batches
     fetcher.length = None if epoch_length == float("inf") else epoch_length
@@ -69,12 +73,13 @@ def _run_step(steps: Private, driver: Driver, fetcher: Private) -> None:
     fetcher.done = False
     _call_without_stop_iteration(steps, "advance", fetcher)
 
-    # This rank's wish to stop would make a validation due, and the other ranks do not know of it yet.
-    wants_to_stop = trainer.should_stop
-    trainer.should_stop = False
-    next_step_follows = not steps._is_training_done and not steps._should_check_val_fx(fetcher)
-    trainer.should_stop = wants_to_stop
+    next_step_follows = not steps._is_training_done and not validation_is_due(trainer)
     driver.end_step(next_step_follows)
+
+
+def _finish_step(steps: Private, driver: Driver, fetcher: Private) -> None:
+    _call_without_stop_iteration(steps, "on_advance_end", fetcher)
+    driver.after_step()
 
 
 def _count_step(loop: Private) -> None:
