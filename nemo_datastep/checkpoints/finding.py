@@ -53,10 +53,10 @@ def newest_checkpoint(folder: str | os.PathLike[str]) -> Path | None:
     return None
 
 
-def newest_beside(path: Path) -> Path:
-    """The newest checkpoint in the folder of `path` that a run can go on from, as far as its index shows."""
-    candidates = _newest_first(path.parent.glob(f"*{path.suffix}"))
-    return next((candidate.path for candidate in candidates if candidate.flaw is None), path)
+def newest_by_index(folders: Iterable[Path], extension: str) -> Path | None:
+    """The newest checkpoint under those folders that a run can go on from, as far as its index shows."""
+    paths = {path for folder in folders for path in folder.rglob(f"*{extension}")}
+    return next((candidate.path for candidate in _newest_first(paths) if candidate.flaw is None), None)
 
 
 def _newest_first(paths: Iterable[Path]) -> list[_Candidate]:

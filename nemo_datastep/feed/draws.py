@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 import random
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
+
+Place = tuple[object, str]  # an object, and the name of its attribute
 
 
 class BeforeDraws(TorchFunctionMode):
@@ -44,13 +48,13 @@ _listener = _Listener()
 
 
 @contextmanager
-def before_python_draws(action: Callable[[], None]) -> Iterator[None]:
+def before_python_draws(functions: list[Place], action: Callable[[], None]) -> Iterator[None]:
     """Inside this, `action` is called before this thread first uses Python's or NumPy's generator.
 
-    Neither library has a hook for that, so their functions are wrapped meanwhile.
+    Neither library has a hook for that, so the `functions` that `drawing_functions` has found are wrapped meanwhile.
     """
     _listener.action = action
-    wrapped = [(owner, name, getattr(owner, name)) for owner, name in _drawing_functions()]
+    wrapped = [(owner, name, getattr(owner, name)) for owner, name in functions if hasattr(owner, name)]
     for owner, name, function in wrapped:
         setattr(owner, name, functools.partial(_after_the_action, function))
     try:
@@ -61,13 +65,17 @@ def before_python_draws(action: Callable[[], None]) -> Iterator[None]:
             setattr(owner, name, function)
 
 
-@functools.cache
-def _drawing_functions() -> list[tuple[object, str]]:
+def drawing_functions() -> list[Place]:
+    """Every name under which a module holds one, as after `from numpy.random import rand`."""
+    # Python's other functions call these two methods of its generator.
     pythons_generator = random.seed.__self__  # type: ignore[attr-defined]
-    # All of Python's other draws call these two on the generator, also those that were imported by name.
-    primitives = [(owner, name) for owner in (random, pythons_generator) for name in ("random", "getrandbits")]
-    of_numpy = [(np.random, name) for name in np.random.__all__ if hasattr(np.random.RandomState, name)]
-    return [*primitives, (random, "seed"), *of_numpy]
+    places: list[Place] = [(pythons_generator, "random"), (pythons_generator, "getrandbits")]
+    of_numpy = [getattr(np.random, name) for name in np.random.__all__ if hasattr(np.random.RandomState, name)]
+    identities = {id(function) for function in (random.random, random.getrandbits, random.seed, *of_numpy)}
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType:  # Looking into a lazy module would import all of it.
+            places += [(module, name) for name, value in list(vars(module).items()) if id(value) in identities]
+    return places
 
 
 def _after_the_action(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:

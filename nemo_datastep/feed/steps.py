@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from nemo_datastep.errors import BatchError, DataExhausted
-from nemo_datastep.feed.draws import BeforeDraws, before_python_draws
+from nemo_datastep.feed.draws import BeforeDraws, Place, before_python_draws, drawing_functions
 from nemo_datastep.feed.feed import Feed
 from nemo_datastep.feed.randomness import HostState, OwnRandomness, drawing_only_after
 from nemo_datastep.feed.source import NeedsMainThread, PackedStep, State, Turn, this_thread
@@ -84,6 +84,7 @@ class StepReader:
         self.waited_seconds = 0.0
         self._example: tuple[object, ...] = ()
         self._thread: ThreadPoolExecutor | None = None  # one for all steps: a loader's objects may be bound to it
+        self._drawing_functions: list[Place] = []
         self._quiet_steps, self._draws = 0, OwnRandomness.draws
 
     def peek(self, index: int) -> TrainStep:
@@ -116,7 +117,9 @@ class StepReader:
 
     @contextmanager
     def _working_ahead(self, steps_left: float, prepare: Callable[[TrainStep], None] | None) -> Iterator[None]:
-        self._thread = self._thread or ThreadPoolExecutor(1, thread_name_prefix="nemo_datastep.prefetch")
+        if self._thread is None:
+            self._thread = ThreadPoolExecutor(1, thread_name_prefix="nemo_datastep.prefetch")
+            self._drawing_functions = drawing_functions()
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         model_is_idle = threading.Event()
         work = self._thread.submit(self._work_ahead, steps_left, prepare, gpu, model_is_idle)
@@ -128,7 +131,7 @@ class StepReader:
             self.waited_seconds += time.perf_counter() - began
 
         try:
-            with before_python_draws(wait_for_the_thread):
+            with before_python_draws(self._drawing_functions, wait_for_the_thread):
                 yield
         finally:
             model_is_idle.set()

@@ -146,6 +146,10 @@ def on_every_rank(error: E) -> E:
     return error
 
 
+def is_on_every_rank(error: BaseException) -> bool:
+    return getattr(error, "raised_on_every_rank", False)
+
+
 def _host_group(timeout: timedelta | None) -> dist.ProcessGroup | None:
     # Under the fake backend, which `capture` uses, this is the only process.
     if not dist.is_initialized() or dist.get_world_size() == 1 or dist.get_backend() == "fake":

@@ -81,13 +81,12 @@ class FSDP2Strategy(StepStrategy, ModelParallelStrategy):
         unsaved.check_meta_tensors(module, is_resumed=bool(trainer.ckpt_path))
         ModelParallelStrategy.setup(self, trainer)
         self.model_settings()  # It notes the buffers as they were built.
-        backend = Accumulation(module, cuts(options.data_step_of(module)))
+        self._backend = Accumulation(module, cuts(options.data_step_of(module)))
         if is_fitting:
-            backend.begin_training(_AUTOCAST_DTYPES.get(self.precision_plugin.precision))
+            self.note_dtype_of_training()  # It also refuses a precision in which the model would not learn.
         elif trainer.ckpt_path:
             self._load_weights()
-            origin.note_training(module, self._saved.checkpoint[KEY]["trained_in"] or {})
-        self.run_steps_on(backend)
+        self.run_steps_on(self._backend)
 
     def stepped_tensors(self) -> Mapping[Tensor, Tensor]:
         return {parameter: parameter for group in self.optimizers[0].param_groups for parameter in group["params"]}
@@ -135,6 +134,9 @@ class FSDP2Strategy(StepStrategy, ModelParallelStrategy):
     def model_settings(self) -> Settings:
         return unsaved.settings_of(self._module)
 
+    def note_dtype_of_training(self) -> None:
+        self._backend.begin_training(_AUTOCAST_DTYPES.get(self.precision_plugin.precision))
+
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return {}  # It goes into the shards.
 
@@ -170,3 +172,4 @@ class FSDP2Strategy(StepStrategy, ModelParallelStrategy):
             metadata = saved.metadata()
             self.check_same_model(shards.saved_shapes(metadata), wanted, module.strict_loading)
             shards.load_weights(saved.shards, metadata, module)
+        origin.note_training(module, saved.checkpoint[KEY]["trained_in"] or {})

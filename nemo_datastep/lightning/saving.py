@@ -62,6 +62,10 @@ class SavingStrategy(ParallelStrategy):
         """Returns `checkpoint` without what went into the shards."""
         raise NotImplementedError
 
+    def note_dtype_of_training(self) -> None:
+        """For a saved model. Until a fit's first update, that of its checkpoint holds."""
+        raise NotImplementedError
+
     # Saving
 
     def save_checkpoint(self, checkpoint: Checkpoint, filepath: str | Path, storage_options: object = None) -> None:
@@ -93,6 +97,8 @@ class SavingStrategy(ParallelStrategy):
 
     def begin_update(self) -> None:
         """Call before the optimizer changes anything."""
+        if self._last_updated_batch is None:
+            self.note_dtype_of_training()
         self._last_updated_batch = counters.batches_begun(self._module.trainer)
 
     def _is_inside_an_update(self) -> bool:

@@ -25,10 +25,10 @@ from nemo_datastep.feed.randomness import agreed_seed, own_seed, run_seed
 from nemo_datastep.feed.source import Shard
 from nemo_datastep.feed.staged import StagedLoader
 from nemo_datastep.feed.steps import Ramp, StepReader
-from nemo_datastep.feed.world import World
+from nemo_datastep.feed.world import World, is_on_every_rank
 from nemo_datastep.lightning import keeping, options, resuming
 from nemo_datastep.lightning.internals import loops, setting_up
-from nemo_datastep.lightning.internals.aftermath import Aftermath, Undone, means_of_the_epoch
+from nemo_datastep.lightning.internals.aftermath import Aftermath, Undone, as_the_epoch_ends
 from nemo_datastep.lightning.loader import Progress, StepLoader, TrainLoader, training_feed
 from nemo_datastep.lightning.saving import SavingStrategy
 from nemo_datastep.lightning.signals import Signals
@@ -166,10 +166,12 @@ class StepStrategy(SavingStrategy):
         self._layout = replace(backend.ranks[0].topology, mtp_stage=None)  # the model may need more padding
         if trainer.state.fn == TrainerFn.FITTING:
             driver = loops.Driver(
+                owes_hooks=lambda: self._aftermath.owed.validation or self._aftermath.owed.epoch_hooks,
                 begin_epoch=lambda: self._training_loader().begin_epoch(),
                 passes_step=self._passes_step,
                 end_step=lambda next_step_follows: self._steps.end_step(self._training_loader(), next_step_follows),
                 after_step=lambda: self._aftermath.note_end_of_step(),
+                after_epoch_hooks=lambda: self._aftermath.note_epoch_hooks(),
                 agree_on_stopping=self._steps.agree_on_stopping,
             )
             loops.drive_training(trainer, driver)
@@ -186,7 +188,7 @@ class StepStrategy(SavingStrategy):
         return {"num_replicas": self.topology.dp, "rank": self._world.rank.dp}
 
     def on_exception(self, exception: BaseException) -> None:
-        if self.is_global_zero and self.launcher and not getattr(exception, "raised_on_every_rank", False):
+        if self.is_global_zero and self.launcher and not is_on_every_rank(exception):
             # Lightning stops everyone when a child fails, but nobody watches rank 0.
             self.launcher.kill(signal.SIGKILL)
 
@@ -321,8 +323,8 @@ class StepStrategy(SavingStrategy):
         if progress is not None:
             ends_epoch = progress.epoch > trainer.current_epoch
             undone = self._aftermath.undone(ends_epoch, was_skipped=progress.step - 1 in self.skip_steps)
-        if undone.plateaus and undone.end_of_epoch:
-            metrics |= means_of_the_epoch(trainer)
+        if undone.epoch_hooks:
+            metrics = as_the_epoch_ends(trainer, metrics)
         return resuming.gathered(progress, metrics, self._world) | {
             "optimizer_class": type(self.optimizers[0]).__name__ if self.optimizers else None,
             "undone": asdict(undone),

@@ -19,7 +19,7 @@ from nemo_datastep.errors import BatchError
 from nemo_datastep.feed.checks import fingerprints
 from nemo_datastep.feed.randomness import mix, run_seed
 from nemo_datastep.feed.steps import TrainStep
-from nemo_datastep.feed.world import on_every_rank
+from nemo_datastep.feed.world import is_on_every_rank, on_every_rank
 from nemo_datastep.lightning import options
 from nemo_datastep.lightning.internals import metrics
 from nemo_datastep.lightning.loader import StepLoader
@@ -104,8 +104,10 @@ class Steps:
         if next_step_follows and is_settled and self._world.rank.topology.world_size > 1:
             try:
                 self._opened_early = self._vote(loader, ())
-            except Exception as error:  # All ranks have it. It waits until its step is due, which may be never.
-                self._error_of_next_step = error
+            except Exception as error:
+                if not is_on_every_rank(error):  # Such as a timeout, after which no collective can be made.
+                    raise
+                self._error_of_next_step = error  # It waits until its step is due, which may be never.
             else:
                 self._take_note(Flags(*self._opened_early.flags))
                 return

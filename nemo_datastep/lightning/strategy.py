@@ -152,8 +152,6 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
         if fitting:
             if trainer.checkpoint_callbacks:
                 sharded.check_names(self._chunks, self._world)
-            if isinstance(model, ModelChunks):
-                model.trained_in = precision.dtype
             self.setup_optimizers(trainer)
             precision.adopt(self.optimizers[0], schedule.ddp, self.allows_update, options.hooks_see_gradients(module))
             self._updater = precision.updater
@@ -175,6 +173,10 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
 
     def model_settings(self) -> Settings:
         return sharded.settings_of(self._chunks)
+
+    def note_dtype_of_training(self) -> None:
+        if isinstance(model := model_of(self._module)[1], ModelChunks):
+            model.trained_in = self._chunks[0].config.params_dtype
 
     def write_shards(self, checkpoint: Checkpoint, folder: Path) -> Checkpoint:
         state.check_groups_last(self._chunks[0])

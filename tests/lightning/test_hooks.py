@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from numpy.random import rand
 from processes import Together, alone
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, Dataset
@@ -201,6 +202,7 @@ DRAWS = {
     "python": lambda: random.random(),
     "python, imported by name": functools.partial(random.randrange, 10**9),
     "numpy": lambda: np.random.rand(),
+    "numpy, imported by name": lambda: rand(),
     "torch": lambda: torch.rand(()).item(),
 }
 

@@ -16,7 +16,7 @@ import lightning as L
 import psutil
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from processes import ROOT, Together, _free_port, _kill_tree, alone
 from torch.utils.data import DataLoader
@@ -92,8 +92,8 @@ def test_a_run_that_is_stopped_twice_keeps_one_last_checkpoint_of_its_own_and_ch
 @two_ranks.test(*KINDS)
 def test_last_is_the_newest_checkpoint_when_the_run_has_gone_past_that_of_a_signal(kind):
     def run(*callbacks, **options):
-        saving = ModelCheckpoint("run", every_n_train_steps=4)
-        return tune(kind, layout=DP2, ckpt_path="last", callbacks=[saving, *callbacks], **options).losses
+        saving = [ModelCheckpoint("run", save_top_k=0), ModelCheckpoint("more", "{step}/all", every_n_train_steps=4)]
+        return tune(kind, layout=DP2, ckpt_path="last", callbacks=[*saving, *callbacks], **options).losses
 
     with pytest.raises(SIGTERMException):
         run(Sends(1))
@@ -110,6 +110,9 @@ class OnPlateaus(Tuning):
 
     def on_train_batch_start(self, *_):
         self.log("mean", 10.0 - self.global_step, on_step=False, on_epoch=True, batch_size=1)
+
+    def on_train_epoch_end(self):
+        self.log("score", 1000.0**-self.current_epoch)
 
     def on_validation_end(self):
         self.validations.append(self.global_step)
@@ -138,6 +141,7 @@ class SavesAroundValidation(L.Callback):
 SCHEDULES = {
     "by epoch": ({}, {}),
     "by step": ({"interval": "step", "frequency": 2}, {"val_check_interval": 2}),
+    "by a value of the epoch's end": ({"monitor": "score"}, {}),
     "by a mean of training": ({"monitor": "mean"}, {}),
 }
 
@@ -169,8 +173,19 @@ def test_a_validation_that_is_made_up_counts_for_the_best_checkpoint():
 
     run(3)
     on_the_first_rank(lambda: shutil.rmtree("best"))
-    run(4, ckpt_path="steps/step=3.ckpt")
+    run(3, ckpt_path="steps/step=3.ckpt")  # No step is left.
     assert os.listdir("best") == ["epoch=0-step=3.ckpt"]
+
+
+@two_ranks.test("train_loss", "mean", "score")
+def test_early_stopping_sees_the_end_of_the_epoch_that_came_after_the_checkpoint(monitor):
+    def last_step(**options):
+        by_step = ModelCheckpoint("steps", "{step}", every_n_train_steps=3, save_top_k=-1)
+        callbacks = [by_step, EarlyStopping(monitor, min_delta=99, patience=2)]
+        module = OnPlateaus("fsdp2", monitor="mean")
+        return tune(module, layout=DP2, max_steps=15, callbacks=callbacks, **options).global_step
+
+    assert [last_step(), last_step(ckpt_path="steps/step=3.ckpt"), last_step(ckpt_path="steps/step=6.ckpt")] == [9] * 3
 
 
 @two_ranks.test(*KINDS)

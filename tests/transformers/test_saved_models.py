@@ -129,6 +129,14 @@ def test_a_model_from_a_checkpoint_is_saved_in_the_dtype_that_it_was_trained_in(
         assert dtypes_in("out") == (torch.bfloat16, {torch.bfloat16})
 
 
+@two_ranks.test(*KINDS)
+def test_a_fit_at_another_precision_changes_the_dtype_only_once_it_trains(kind):
+    tuned(FromFolder(kind), precision="bf16-mixed").trainer.save_checkpoint("trained.ckpt")
+    for steps, dtype in ((3, torch.bfloat16), (4, torch.float32)):
+        tuned(FromFolder(kind), steps, ckpt_path="trained.ckpt").save("out")
+        assert dtypes_in("out") == (dtype, {dtype})
+
+
 @two_ranks.test()
 def test_float32_weights_that_an_evaluation_has_rounded_are_not_saved_as_the_trained_ones():
     tuned(FromFolder("megatron")).trainer.save_checkpoint("trained.ckpt")

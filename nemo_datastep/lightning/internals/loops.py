@@ -19,22 +19,27 @@ from nemo_datastep.lightning.internals.aftermath import validation_is_due
 class Driver:
     """What the training loops call.
 
+    owes_hooks: whether training must start even if no step is left.
     begin_epoch: before an epoch's hooks.
     passes_step: before a step, which is only counted if it returns true.
     end_step: after a step's hooks, with whether the next step follows with no hook in between.
     after_step: after the validation and the schedulers' steps that follow those.
+    after_epoch_hooks: at an epoch's end, between the module's hook and the callbacks that monitor a value.
     agree_on_stopping: after the hooks at an epoch's start and end.
     """
 
+    owes_hooks: Callable[[], bool]
     begin_epoch: Callable[[], None]
     passes_step: Callable[[], bool]
     end_step: Callable[[bool], None]
     after_step: Callable[[], None]
+    after_epoch_hooks: Callable[[], None]
     agree_on_stopping: Callable[[], None]
 
 
 def drive_training(trainer: Trainer, driver: Driver) -> None:
     epochs = trainer.fit_loop
+    epochs.run = functools.partial(_run_epochs, epochs, driver)
     epochs.on_advance_start = functools.partial(_begin_epoch, epochs, driver)
     epochs.on_advance_end = functools.partial(_end_epoch, epochs, driver)
 
@@ -42,6 +47,16 @@ def drive_training(trainer: Trainer, driver: Driver) -> None:
     steps.advance = functools.partial(_run_step, steps, driver)
     steps.on_advance_end = functools.partial(_finish_step, steps, driver)
     steps._broadcast_sigterm_tensor = lambda: None  # The step's own collective carries the signals.
+
+
+def _run_epochs(epochs: Private, driver: Driver) -> None:
+    epochs.setup_data()
+    if driver.owes_hooks() and epochs.max_batches and epochs.skip:
+        epochs.reset()
+        epochs.on_run_start()
+        epochs.on_run_end()
+    else:
+        type(epochs).run(epochs)
 
 
 def _begin_epoch(epochs: Private, driver: Driver) -> None:
@@ -53,7 +68,15 @@ def _begin_epoch(epochs: Private, driver: Driver) -> None:
 
 def _end_epoch(epochs: Private, driver: Driver) -> None:
     epochs._restarting = False  # Or Lightning would take this for an epoch's end that it has seen before a resume.
-    _call_without_stop_iteration(epochs, "on_advance_end")
+    module = epochs.trainer.lightning_module
+    modules_hook = module.on_train_epoch_end
+
+    def hook_and_note() -> None:
+        modules_hook()
+        driver.after_epoch_hooks()
+
+    with patch.object(module, "on_train_epoch_end", hook_and_note):
+        _call_without_stop_iteration(epochs, "on_advance_end")
     driver.agree_on_stopping()
 
 

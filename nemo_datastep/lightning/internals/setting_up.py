@@ -17,7 +17,7 @@ from lightning.fabric.utilities.distributed import _init_dist_connection
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
-from nemo_datastep.checkpoints.finding import newest_beside
+from nemo_datastep.checkpoints.finding import newest_by_index
 from nemo_datastep.lightning.internals import Private, Trainer
 
 if TYPE_CHECKING:
@@ -70,8 +70,11 @@ def _let_last_mean_the_newest(strategy_class: type[StepStrategy]) -> None:
         trainer = connector.trainer
         if ckpt_path != "last" or path is None or not isinstance(trainer.strategy, strategy_class):
             return path
-        is_kept_up = any(getattr(callback, "save_last", False) for callback in trainer.checkpoint_callbacks)
-        return path if is_kept_up else str(newest_beside(Path(path)))
+        callbacks = [one for one in trainer.checkpoint_callbacks if isinstance(one, pl.callbacks.ModelCheckpoint)]
+        if any(callback.save_last for callback in callbacks):
+            return path
+        folders = [Path(path).parent, *(Path(callback.dirpath) for callback in callbacks if callback.dirpath)]
+        return str(newest_by_index(folders, Path(path).suffix) or path)
 
     setattr(_CheckpointConnector, "_parse_ckpt_path", parse)  # noqa: B010
 
