@@ -103,7 +103,7 @@ class Runner:
             raise on_every_rank(BatchError(message))
         if not any(most):
             self.world.agree(step.ran_dry)
-            raise DataEnded
+            raise on_every_rank(DataEnded())
         return Opened(step, where, prepared, most, flags, next(iter(items[0]), None), bool(any_borrows), maxima)
 
     def compare_ranks(self, opened: Opened, steps_compared: int, marks: Callable[[int], Marks] | None = None) -> None:
