@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 import operator
 from collections.abc import Callable, Iterator
@@ -172,10 +173,12 @@ def create_groups(topology: Topology, timeout: timedelta) -> None:
 def destroy_groups() -> None:
     """megatron-core only forgets most of them, and their threads would go on."""
     parallel_state.destroy_model_parallel()
-    if _made_groups:
-        compat.forget_rotary_embeddings()
+    if not _made_groups:
+        return
+    compat.forget_rotary_embeddings()
     end_groups(_made_groups)
     _made_groups.clear()
+    gc.collect()  # A dropped model and its Trainer refer to each other, and hold the groups until this runs.
 
 
 def check_groups_last(chunk: Any) -> None:

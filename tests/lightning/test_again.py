@@ -1,6 +1,5 @@
 """One module in several runs, under both strategies: nothing that it has learned is lost, and nothing piles up."""
 
-import gc
 import os
 from datetime import timedelta
 
@@ -132,7 +131,6 @@ def threads_after_each_round(layouts):
     for _ in range(3):
         for kind, layout in layouts:
             tune(kind, layout=layout, max_steps=1)
-        gc.collect()
         counts.append(len(os.listdir("/proc/self/task")))
     return counts
 
