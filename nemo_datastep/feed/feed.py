@@ -246,7 +246,8 @@ class Feed:
         if isinstance(found, PackedStep):
             self.packed, self._batches = found, list(found.batches)
             pieces = [piece for row in found.pieces for piece in row]
-            more = sum(not piece.start for piece in pieces), sum(piece.stop - piece.start for piece in pieces)
+            items = sum(not piece.start and not piece.member for piece in pieces)
+            more = items, sum(piece.stop - piece.start for piece in pieces)
         else:
             self._batches.append(hold(found))
             more = size_of(found) if is_counted else (0, 0)

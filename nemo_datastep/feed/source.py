@@ -69,11 +69,16 @@ class Turn(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """The tokens of a sample that are one document of a packed row."""
+    """The tokens of a sample that are one document of a packed row.
+
+    sample: the index of the dataset's item.
+    member: which of the item's samples it is, unless the item is a sample itself.
+    """
 
     sample: int
     start: int
     stop: int
+    member: int | None = None
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,8 @@ from nemo_datastep.feed.resumable import Resumable
 from nemo_datastep.feed.source import Fingerprint, Shard
 from nemo_datastep.feed.steps import Ramp
 from nemo_datastep.packing import plan
-from nemo_datastep.packing.measuring import measure
+from nemo_datastep.packing.items import Sizes
+from nemo_datastep.packing.measuring import Lengths, lengths_to_keep, measure
 from nemo_datastep.packing.source import KIND, Packed
 
 _TOO_LONG = ("error", "split", "truncate")
@@ -27,7 +29,7 @@ _TOO_LONG = ("error", "split", "truncate")
 @dataclass(frozen=True, eq=False)
 class Settings(MakesSource):
     dataset: Loader
-    lengths: np.ndarray
+    sizes: Sizes
     fingerprint: Fingerprint
     max_tokens: int
     step_size: Ramp
@@ -40,8 +42,8 @@ class Settings(MakesSource):
     cost: dict[str, Any]
     workers: dict[str, Any]
 
-    def kept(self, indices: np.ndarray) -> np.ndarray:
-        return np.minimum(self.lengths[indices], self.max_tokens) if self.truncates else self.lengths[indices]
+    def kept(self, lengths: np.ndarray) -> np.ndarray:
+        return np.minimum(lengths, self.max_tokens) if self.truncates else lengths
 
     def source(self, name: str, shard: Shard) -> Packed:
         return Packed(self, name, shard)
@@ -52,6 +54,9 @@ class PackedLoader(MakesSource, Resumable):
 
     A step's samples depend on the seed and the step alone. Give one of the two step sizes, as a number or as a
     function of the step. Both count over all DP ranks.
+
+    An item that is a list of samples is a group: it stays in one row, adjacent and in order. The samples of one chat
+    stay in one step. Either counts as one towards `samples_per_step`.
 
     max_tokens: the most in a row before the CP cut, padding included.
     too_long: "error", "split" or "truncate", for samples of more than `max_tokens`.
@@ -71,7 +76,7 @@ class PackedLoader(MakesSource, Resumable):
         tokens_per_step: int | Callable[[int], int] | None = None,
         shuffle: bool = True,
         too_long: str = "error",
-        lengths: Sequence[int] | np.ndarray | None = None,
+        lengths: Lengths | None = None,
         seed: int | None = None,
         per_sample: Collection[str] = (),
         microbatches: int | str = "auto",
@@ -98,11 +103,11 @@ class PackedLoader(MakesSource, Resumable):
             raise BatchError("PackedLoader's dataset is empty.")
         keys = frozenset([per_sample] if isinstance(per_sample, str) else per_sample)
         measured = measure(dataset, lengths, max_tokens, too_long, keys, num_workers)
-        self.dataset, self.lengths = dataset, measured.lengths
+        self.dataset = dataset
         self.rows_per_step = None if isinstance(microbatches, str) else int(microbatches)
         self._settings = Settings(
             dataset=dataset,
-            lengths=self.lengths,
+            sizes=measured.sizes,
             fingerprint=measured.fingerprint,
             max_tokens=max_tokens,
             step_size=step_size,
@@ -120,6 +125,11 @@ class PackedLoader(MakesSource, Resumable):
                 "prefetch_factor": prefetch_factor,
             },
         )
+
+    @functools.cached_property
+    def lengths(self) -> Lengths:
+        """What a later run may pass as `lengths`."""
+        return lengths_to_keep(self._settings.sizes)
 
     def source(self, name: str, shard: Shard) -> Packed:
         return self._settings.source(name, shard)

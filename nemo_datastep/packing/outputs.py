@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -38,9 +37,14 @@ def by_document(output: object, pieces: Sequence[Piece]) -> list[object]:
 
 
 def by_sample(documents: list[tuple[Piece, object]]) -> list[object]:
-    """In input order. A sample that was split gets its tokens' values joined, and its first part's others."""
-    ordered = sorted(documents, key=lambda document: document[0])
-    return [_joined([one for _, one in parts]) for _, parts in itertools.groupby(ordered, lambda one: one[0].sample)]
+    """In input order, with a list for an item of several samples.
+
+    A sample that was split gets its tokens' values joined, and its first part's others.
+    """
+    parts: dict[int, dict[int | None, list[object]]] = {}
+    for piece, output in sorted(documents, key=lambda one: (one[0].sample, one[0].member or 0, one[0].start)):
+        parts.setdefault(piece.sample, {}).setdefault(piece.member, []).append(output)
+    return [_joined(item[None]) if None in item else list(map(_joined, item.values())) for item in parts.values()]
 
 
 def _joined(parts: Sequence[object]) -> object:

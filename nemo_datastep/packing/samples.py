@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from nemo_datastep.errors import BatchError
+from nemo_datastep.packing.items import Kind, checksum_of_item, checksum_of_tokens, members_of
 from nemo_datastep.step import names
 from nemo_datastep.step.field import IGNORE_INDEX
 
@@ -40,13 +41,10 @@ class Sample:
 
     def checksum(self) -> int:
         """Of its ids, its labels and which of them count. Stored states hold it, so it must not change."""
-        crc = 0
-        for key in (self.ids, "labels", names.WEIGHTS):
-            values = self.per_token.get(key)
-            values = values != 0 if values is not None and key == names.WEIGHTS else values
-            if values is not None and not values.is_floating_point():
-                crc = zlib.crc32(values.cpu().numpy().tobytes(), crc)
-        return crc
+        labels, weights = self.per_token.get("labels"), self.per_token.get(names.WEIGHTS)
+        whole_labels = None if labels is None or labels.is_floating_point() else labels.cpu().numpy()
+        crc = checksum_of_tokens(self.per_token[self.ids].cpu().numpy(), whole_labels)
+        return crc if weights is None else zlib.crc32((weights != 0).cpu().numpy().tobytes(), crc)
 
     def has_target(self) -> bool:
         """Whether any token is trained on, in the reading that its names stand for."""
@@ -71,7 +69,21 @@ class Sample:
         return shapes | dict.fromkeys(self.per_sample, "for the whole sample")
 
 
-def checked(given: object, index: int, per_sample: Collection[str]) -> Sample:
+@dataclass(frozen=True)
+class Item:
+    kind: Kind
+    samples: list[Sample]
+
+    def checksum(self) -> int:
+        return checksum_of_item(self.kind, [sample.checksum() for sample in self.samples])
+
+
+def checked_item(given: object, index: int, per_sample: Collection[str]) -> Item:
+    kind, members = members_of(given)
+    return Item(kind, [_checked(member, index, per_sample) for member in members])
+
+
+def _checked(given: object, index: int, per_sample: Collection[str]) -> Sample:
     """A list, array or tensor of numbers has one for each token, unless its key is in `per_sample`."""
     ids = next((name for name in reversed(names.GPT_INPUTS) if isinstance(given, Mapping) and name in given), None)
     if ids is None or not isinstance(given, Mapping):

@@ -20,9 +20,10 @@ from nemo_datastep.feed.loaders import Loader, set_epoch
 from nemo_datastep.feed.randomness import OwnRandomness, mix
 from nemo_datastep.feed.source import Fingerprint, Length, Marks, PackedStep, Piece, Shard, State, Turn
 from nemo_datastep.packing import samples
-from nemo_datastep.packing.measuring import sampled_fingerprint
+from nemo_datastep.packing.items import Kind
+from nemo_datastep.packing.measuring import check_groups_fit, sampled_fingerprint
 from nemo_datastep.packing.plan import plan_step
-from nemo_datastep.step.layout import total_multiple
+from nemo_datastep.step.layout import length_multiple, total_multiple
 
 if TYPE_CHECKING:
     from nemo_datastep.packing.loader import Settings
@@ -52,8 +53,9 @@ class Packed:
                 f"This layout pads rows to a multiple of {multiple}, which does not divide max_tokens="
                 f"{settings.max_tokens}. Use max_tokens={fitting}."
             )
+        check_groups_fit(settings.sizes, settings.max_tokens, length_multiple(shard.topology, "zigzag"))
         self._order = _Order(settings, shard)
-        self._mark = mix(zlib.crc32(settings.lengths.data), self._order.is_shuffled and self._order.seed)
+        self._mark = mix(settings.sizes.checksum(), self._order.is_shuffled and self._order.seed)
         self._at = Cursor(mark=self._mark)
         self._loader: Loader = None
         self._coming: tuple[Iterator[_Planned], Iterator[object]] | None = None
@@ -75,7 +77,7 @@ class Packed:
 
     def read(self, turn: Turn) -> tuple[str, PackedStep]:
         at = self._at
-        if at.passed >= len(self._settings.lengths):
+        if at.passed >= len(self._settings.sizes):
             self._coming = None
             raise StopIteration
         if turn.is_skipped:
@@ -139,24 +141,26 @@ class _Order:
         """The samples and, where steps go by tokens, their running total."""
         if self._epoch is None or self._epoch[0] != epoch:
             self._epoch, settings = None, self._settings
-            order = np.arange(len(settings.lengths), dtype=np.min_scalar_type(len(settings.lengths)))
+            order = np.arange(len(settings.sizes), dtype=np.min_scalar_type(len(settings.sizes)))
             if self.is_shuffled:  # NumPy promises that this generator's numbers never change
                 np.random.RandomState(mix(self.seed, epoch) % 2**32).shuffle(order)
-            totals = settings.kept(order).cumsum(dtype=np.int64) if settings.counts_tokens else None
+            totals = None
+            if settings.counts_tokens:
+                totals = settings.sizes.totals(settings.kept(settings.sizes.lengths))[order].cumsum(dtype=np.int64)
             self._epoch = epoch, order, totals
         return self._epoch[1:]
 
     def end_of(self, epoch: int, start: int, step: int) -> int:
         size = self._settings.step_size.at(step)
         if not self._settings.counts_tokens or (totals := self.of(epoch)[1]) is None:
-            return min(start + size, len(self._settings.lengths))
+            return min(start + size, len(self._settings.sizes))
         return max(int(totals.searchsorted((totals[start - 1] if start else 0) + size, "right")), start + 1)
 
     def steps_from(self, start: int, epoch: int, step: int) -> int:
         if not self._settings.counts_tokens:
-            return self._settings.step_size.steps_for(len(self._settings.lengths) - start, step)
+            return self._settings.step_size.steps_for(len(self._settings.sizes) - start, step)
         first = step
-        while start < len(self._settings.lengths):
+        while start < len(self._settings.sizes):
             start, step = self.end_of(epoch, start, step), step + 1
         return step - first
 
@@ -179,42 +183,65 @@ class _Planned:
 
 def _plans(order: _Order, settings: Settings, shard: Shard, epoch: int, start: int, turn: Turn) -> Iterator[_Planned]:
     most, step, seed = settings.max_tokens, turn.step, mix(order.seed, epoch, "samples")
+    multiple = length_multiple(shard.topology, "zigzag")
     count = (
         turn.accumulates if turn.accumulates > 1 and isinstance(settings.microbatches, str) else settings.microbatches
     )
     if turn.accumulates not in (1, count):
         raise ValueError(f"PackedLoader has microbatches={count} and the Trainer accumulates {turn.accumulates}.")
-    while start < len(settings.lengths):
+    while start < len(settings.sizes):
         end = order.end_of(epoch, start, step)
         indices = order.of(epoch)[0][start:end]
-        pieces = [
-            Piece(index, first, min(first + most, length))
-            for index, length in zip(indices.tolist(), settings.kept(indices).tolist(), strict=True)
-            for first in range(0, length, most)
-        ]
-        lengths = [piece.stop - piece.start for piece in pieces]
+        units = [unit for index in indices.tolist() for unit in _units(index, settings)]
+        lengths = [_length_of(unit, multiple) for unit in units]
         plan = plan_step(lengths, shard.topology, max_tokens=most, microbatches=count, **settings.cost)
-        rows = [[pieces[at] for at in row] for row in plan.ranks[shard.rank] if row or turn.is_filled]
-        metrics = {"real_token_share": plan.real_token_share, "predicted_imbalance": plan.imbalance}
+        own_rows = [row for row in plan.ranks[shard.rank] if row or turn.is_filled]
+        rows = [[piece for at in row for piece in units[at]] for row in own_rows]
+        # The planner has taken the padding inside a group for tokens.
+        real_share = sum(piece.stop - piece.start for unit in units for piece in unit) / sum(lengths)
+        metrics = {"real_token_share": plan.real_token_share * real_share, "predicted_imbalance": plan.imbalance}
         mark = zlib.crc32(repr((lengths, plan.ranks)).encode())
-        yield _Planned(end, rows, [_Request(seed, row or pieces[:1], not row) for row in rows], metrics, mark)
+        yield _Planned(end, rows, [_Request(seed, row or units[0][:1], not row) for row in rows], metrics, mark)
         start, step = end, step + turn.stride
+
+
+def _units(index: int, settings: Settings) -> list[list[Piece]]:
+    """An item as what the planner places: each unit is one piece, or all those of a group."""
+    kind, most = settings.sizes.kind(index), settings.max_tokens
+    pieces = []
+    for member, length in enumerate(settings.sizes.of_item(index)):
+        for start in range(0, 1 if settings.truncates else length, most):
+            pieces.append(Piece(index, start, min(start + most, length), None if kind is Kind.SAMPLE else member))
+    return [pieces] if kind is Kind.GROUP else [[piece] for piece in pieces]
+
+
+def _length_of(unit: list[Piece], multiple: int) -> int:
+    """The planner pads a unit as one sample, so the padding between those of a group is added here."""
+    *earlier, last = (piece.stop - piece.start for piece in unit)
+    return sum(length + -length % multiple for length in earlier) + last
 
 
 class _Rows(torch.utils.data.Dataset[samples.Row]):
     def __init__(self, settings: Settings) -> None:
-        self.dataset, self._lengths, self._per_sample = settings.dataset, settings.lengths, settings.per_sample
+        self.dataset, self._sizes, self._per_sample = settings.dataset, settings.sizes, settings.per_sample
 
     def __getitem__(self, request: _Request) -> samples.Row:
-        documents = [self._sample(piece.sample, request.seed).part(piece.start, piece.stop) for piece in request.pieces]
+        indices = dict.fromkeys(piece.sample for piece in request.pieces)
+        items = {index: self._item(index, request.seed) for index in indices}
+        documents = [
+            items[piece.sample].samples[piece.member or 0].part(piece.start, piece.stop) for piece in request.pieces
+        ]
         return samples.filler_like(documents[0]) if request.is_filler else samples.joined(documents)
 
-    def _sample(self, index: int, seed: int) -> samples.Sample:
+    def _item(self, index: int, seed: int) -> samples.Item:
         with OwnRandomness(mix(seed, index)):
-            sample = samples.checked(self.dataset[index], index, self._per_sample)
-        if len(sample) != self._lengths[index]:
+            item = samples.checked_item(self.dataset[index], index, self._per_sample)
+        if item.kind is Kind.GROUP and self._sizes.kind(index) is not Kind.GROUP:
+            raise BatchError(f"Item {index} is a group, and was not planned as one. In `lengths`, give it a list.")
+        found, planned = [len(sample) for sample in item.samples], self._sizes.of_item(index)
+        if found != planned:
             raise BatchError(
-                f"Sample {index} has {len(sample)} tokens, and its length was given or found as "
-                f"{self._lengths[index]}. A sample's length must be the same at every read."
+                f"Sample {index} has {' + '.join(map(str, found))} tokens, and its length was given or found as "
+                f"{' + '.join(map(str, planned))}. A sample's length must be the same at every read."
             )
-        return sample
+        return item
