@@ -1,12 +1,13 @@
-"""Direct preference optimization on packed pairs. Line 1 of --data is chosen over line 2, line 3 over 4, and so on."""
+"""Direct preference optimization on packed pairs.
+
+A line of --data has "chosen" and "rejected". Or each has one sample, and line 1 is chosen over line 2, and so on.
+"""
 
 import finetune
 import finetuning
 import torch.nn.functional as F
-from torch.utils.data import DataLoader
-from transformers import DataCollatorWithFlattening
 
-from nemo_datastep import BatchError, MegatronStrategy, current_rank, document_sums
+from nemo_datastep import BatchError, MegatronStrategy, PackedLoader, ResumeError, current_rank, document_sums
 from nemo_datastep.megatron import Frozen, gpt_forward_step, load_pretrained, save_pretrained
 
 BETA = 0.1
@@ -30,28 +31,33 @@ class DPO(finetune.FineTuning):
         return -F.logsigmoid(BETA * (chosen - rejected)).sum(), len(chosen)
 
 
-def rows_of_pairs(samples, max_tokens):
+def as_pairs(samples):
+    """Each is a list of two, which PackedLoader keeps in one row, the chosen one first."""
+    kinds = {type(item) for item in samples}
+    if kinds == {list}:
+        return samples
+    if kinds != {dict}:
+        raise BatchError("Either every line must have 'chosen' and 'rejected', or every line must be one sample.")
     if len(samples) % 2:
         raise BatchError(f"The data has {len(samples)} lines, which make no pairs.")
-    lists = [{key: values.tolist() for key, values in sample.items()} for sample in samples]
-    pairs = list(zip(lists[::2], lists[1::2], strict=True))
-    for number, pair in enumerate(pairs, 1):
-        if sum(len(sample["labels"]) for sample in pair) > max_tokens:
-            raise BatchError(f"Pair {number} has more than the {max_tokens} tokens of a row.")
-    return DataLoader(pairs, batch_size=None, shuffle=True, collate_fn=DataCollatorWithFlattening())
+    return [list(pair) for pair in zip(samples[::2], samples[1::2], strict=True)]
 
 
 def main():
     args = finetuning.parse_flags(__doc__, axes=("tp", "pp", "cp", "dp", "vp"))
-    module, (rows, rest) = DPO(args.model, args.lr), divmod(args.samples_per_step, 2 * args.dp)
-    if rest:
-        raise BatchError("--samples-per-step must be a multiple of 2 x --dp, since a row is one pair.")
-    finetuning.fit(
-        module,
-        MegatronStrategy(**args.layout, microbatches=rows),
-        args,
-        lambda samples: rows_of_pairs(samples, args.max_tokens),
-    )
+    if args.samples_per_step % 2:
+        raise BatchError("--samples-per-step must be even, since it counts both sides of a pair.")
+    if args.checkpoint and finetuning.flags_of(args.checkpoint).startswith("DPO under"):
+        raise ResumeError(
+            f"{args.checkpoint} is from the dpo.py of 0.2.0, which reads the pairs in another order. Resume it with "
+            "that script, which still runs."
+        )
+
+    def loader(samples):
+        return PackedLoader(as_pairs(samples), max_tokens=args.max_tokens, samples_per_step=args.samples_per_step // 2)
+
+    module = DPO(args.model, args.lr)
+    finetuning.fit(module, MegatronStrategy(**args.layout), args, loader, "DPO on groups")
     save_pretrained(module.model, args.out)
 
 

@@ -24,9 +24,7 @@ def positive(text):
 def parse_flags(description, axes):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", required=True, help="a name on the Hugging Face Hub, or a folder")
-    parser.add_argument(
-        "--data", required=True, type=Path, help="JSON lines of messages, text, or input_ids and labels"
-    )
+    parser.add_argument("--data", required=True, help="a file, a glob, a folder or a name on the Hub")
     parser.add_argument("--out", required=True, type=Path, help="the folder for the trained model")
     parser.add_argument("--log-dir", type=Path, default=Path("logs"), help="for metrics.csv and checkpoints")
     parser.add_argument("--steps", type=positive, default=20, help="optimizer steps in total")
@@ -47,10 +45,10 @@ def parse_flags(description, axes):
     return args
 
 
-def fit(module, strategy, args, make_loader=None):
+def fit(module, strategy, args, make_loader=None, name=None):
     L.seed_everything(0, verbose=False)
     samples = read_samples(args.data, args.model, args.max_tokens)
-    for_resuming = ForResuming(args, f"{type(module).__name__} under {type(strategy).__name__}")
+    for_resuming = ForResuming(args, f"{name or type(module).__name__} under {type(strategy).__name__}")
     processes = strategy.topology.world_size
     on_gpus = torch.cuda.device_count() >= processes
     trainer = L.Trainer(
@@ -71,6 +69,10 @@ def fit(module, strategy, args, make_loader=None):
         raise ResumeError(f"{args.checkpoint} has {trainer.global_step} steps already, more than --steps.")
 
 
+def flags_of(checkpoint):
+    return (checkpoint.parent.parent / "flags.txt").read_text()
+
+
 class ForResuming(L.Callback):
     """A checkpoint brings its own weights and learning rate, so flags that ask for others would be ignored."""
 
@@ -79,7 +81,7 @@ class ForResuming(L.Callback):
         self.flags = f"{trained}, --model {model}, --lr {args.lr}"
         if args.checkpoint is None:
             return
-        saved = (args.checkpoint.parent.parent / "flags.txt").read_text()
+        saved = flags_of(args.checkpoint)
         if saved.partition(" and --data")[0] != self.flags:  # The files of 0.2.0 go on with the data.
             raise ResumeError(
                 f"{args.checkpoint} was trained with {saved}. This run has {self.flags}. Give the same, or another "

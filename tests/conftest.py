@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,6 +16,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent / "startup"), os.getenv("PYTHONPATH")])
 )
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+if "NEMO_DATASTEP_TEST_CACHE" not in os.environ:  # Samples that older code has cached would hide a fault.
+    os.environ["NEMO_DATASTEP_TEST_CACHE"] = os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, os.environ["HF_DATASETS_CACHE"], ignore_errors=True)
 torch.set_num_threads(1)
 
 settings.register_profile(

@@ -16,6 +16,7 @@ from nemo_datastep.cli.notes import NOTES
 from nemo_datastep.cli.report import BatchReport, Finding, Options, PlanReport, RankKind, Report, StepFault, TensorInfo
 from nemo_datastep.cli.texts import Text, with_unmarked_padding
 from nemo_datastep.cli.tokenizer import Tokenizer
+from nemo_datastep.cli.turns import turns_of
 from nemo_datastep.errors import BatchError, CaptureError, LayoutError
 from nemo_datastep.packing.plan import plan_step
 from nemo_datastep.step import tree
@@ -109,7 +110,9 @@ def _refusals(audits: Sequence[Audit], shown: int) -> list[Finding]:
 
 def _batch(audit: Audit, tokenizer: Tokenizer) -> BatchReport:
     faults = [StepFault(fault.kind, fault.key, fault.detail, str(fault)) for fault in audit.faults]
-    return BatchReport(_kinds(audit), tokens.ownership(audit), tokens.excerpt(audit, tokenizer), faults)
+    return BatchReport(
+        _kinds(audit), tokens.ownership(audit), tokens.excerpt(audit, tokenizer), turns_of(audit, tokenizer), faults
+    )
 
 
 def _plan(planned: Planned, topology: Topology) -> PlanReport:

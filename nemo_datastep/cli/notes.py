@@ -160,7 +160,7 @@ def trained_prompts(data: Data) -> Problem | None:
 
 
 def _prompt(message: str, sample: Sample, at: int) -> Problem:
-    fix = "To train on answers alone, give prompts the label -100 or a weight of 0, as tokenize_chat does."
+    fix = "To train on answers alone, give prompts the label -100 or a weight of 0, as chat_samples does."
     return Problem(message, fix, place(sample, at))
 
 

@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from nemo_datastep.cli.report import Finding, Lengths, Ownership, PlanReport, RankKind, Report
+from nemo_datastep.cli.report import Finding, Lengths, Ownership, PlanReport, RankKind, Report, Turns
 
 _RANKS_SHOWN, _ROWS_SHOWN, _BAR_CELLS, _HISTOGRAM_CELLS = 16, 16, 54, 40
 _STYLES = {"#": "green", "-": "yellow", ".": "magenta", "+": "cyan"}
@@ -48,6 +48,14 @@ def _text(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
+def _turns(turns: Turns) -> Iterator[RenderableType]:
+    yield Text(f"\nTurn by turn, {len(turns.shown)} of {turns.count}, each after the end of its context:")
+    for turn in turns.shown:
+        heading = f"Document {turn.document}, turn {turn.number}, {turn.tokens} tokens: "
+        context, text = (part.replace("\n", "\\n") for part in (turn.context, turn.text))
+        yield Text.assemble(heading, _text(context, "dim"), _text(f"[[{text}]]", "green"))
+
+
 def _parts(report: Report) -> Iterator[RenderableType]:
     layout = report.layout
     ranks = math.prod(size for axis, size in layout.items() if axis != "vp")
@@ -68,6 +76,8 @@ def _parts(report: Report) -> Iterator[RenderableType]:
             yield Text(f"\nThe first {batch.text.tokens} tokens, [[trained on]]:")
             runs = batch.text.runs
             yield Text().join(_text(f"[[{r.text}]]", "green") if r.trained else _text(r.text) for r in runs)
+        if batch.turns:
+            yield from _turns(batch.turns)
         for fault in batch.faults:
             yield Text.assemble("\n", _text(f"FAILED {fault.message}", "red"))
     if report.lengths:

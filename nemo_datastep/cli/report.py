@@ -71,6 +71,25 @@ class Excerpt:
 
 
 @dataclass
+class Turn:
+    """A trained span of a document that is not all trained, after the end of what precedes it. Both count from 1."""
+
+    document: int
+    number: int
+    tokens: int
+    context: str
+    text: str
+
+
+@dataclass
+class Turns:
+    """Of the `count` in a batch, the first."""
+
+    count: int
+    shown: list[Turn]
+
+
+@dataclass
 class StepFault:
     kind: str
     key: str
@@ -83,6 +102,7 @@ class BatchReport:
     ranks: list[RankKind]
     tokens: Ownership | None
     text: Excerpt | None
+    turns: Turns | None
     faults: list[StepFault]
 
 

@@ -17,8 +17,8 @@ from nemo_datastep import live
 from nemo_datastep.checkpoints.files import plain_name
 from nemo_datastep.errors import LayoutError
 from nemo_datastep.feed.world import World
+from nemo_datastep.transformers.chats.tokenizing import GENERATION_CONFIG
 from nemo_datastep.transformers.origin import origin_of
-from nemo_datastep.transformers.stopping import GENERATION_CONFIG
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -7,11 +7,10 @@ import logging
 from pathlib import Path
 
 from nemo_datastep.step.field import IGNORE_INDEX
-from nemo_datastep.transformers.chat import tokenize_chat
+from nemo_datastep.transformers.chats.tokenizing import GENERATION_CONFIG, tokenize_chat
 
 log = logging.getLogger("nemo_datastep")
 
-GENERATION_CONFIG = "generation_config.json"
 _TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
 _SHORTEST_CHAT = ({"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"})
 

@@ -1,16 +1,18 @@
 """Sums by document, a frozen second model, and DPO against plain transformers."""
 
+import json
+
 import dialects
 import dpo
 import pytest
 import torch
 import torch.nn.functional as F
 from models import trainer
-from pretrained import loaded, mean_loss, random_model, write_data
-from processes import ROOT, on_ranks
+from pretrained import loaded, mean_loss, random_model, write_chat_model, write_data
+from processes import ROOT, alone, on_ranks
 from runs import as_main, logged
 
-from nemo_datastep import DataStep, Topology, current_rank, document_sums
+from nemo_datastep import DataStep, PackedLoader, Topology, current_rank, document_sums
 from nemo_datastep.megatron import Frozen, load_pretrained, parallel_run
 from nemo_datastep.megatron.slices import slices_of
 
@@ -51,12 +53,12 @@ class Watched(dpo.DPO):
 
 
 def one_step(layout, folder):
-    run = trainer(layout | {"microbatches": 3})
-    run.fit(module := Watched(folder, 0.0), dpo.rows_of_pairs(SAMPLES, 24))
+    run = trainer(layout)
+    run.fit(module := Watched(folder, 0.0), PackedLoader(dpo.as_pairs(SAMPLES), max_tokens=32, samples_per_step=3))
     return run.callback_metrics["train_loss"].item(), module.gradients
 
 
-@pytest.mark.parametrize("layout", [{"pp": 2, "cp": 2}, {"dp": 3}], ids=str)
+@pytest.mark.parametrize("layout", [{"pp": 2, "cp": 2}, {"dp": 2}, {"dp": 4}], ids=str)
 def test_the_dpo_loss_and_gradients_are_those_of_plain_transformers(tmp_path, layout):
     policy, reference = random_model(pad_token_id=int(DOCUMENTS[0][0][0])), random_model(num_hidden_layers=2)
     policy.save_pretrained(tmp_path / "policy")
@@ -82,3 +84,21 @@ def test_the_example_learns_the_preference(tmp_path):
     assert first == pytest.approx(0.6931, abs=1e-4)
     assert last < first - 0.01
     loaded(tmp_path / "out")
+
+
+def test_the_example_reads_preference_lines_resumes_and_names_a_checkpoint_of_the_released_script(tmp_path):
+    write_chat_model(tmp_path / "source")
+    lines = [{"prompt": [{"role": "user", "content": "Q" * n}], "chosen": "Yes", "rejected": "No"} for n in (1, 2, 3)]
+    (tmp_path / "pairs.json").write_text(json.dumps(lines))
+    flags = ["--model", tmp_path / "source", "--data", tmp_path / "pairs.json", "--lr", 1e-3, "--out", tmp_path / "out"]
+
+    def run(log_dir, *more):
+        return alone(as_main, ROOT / "examples/dpo.py", *flags, "--samples-per-step", 4, "--log-dir", log_dir, *more)
+
+    assert [run(tmp_path / "a", "--steps", 3), run(tmp_path / "b", "--steps", 1)] == [None, None]
+    assert run(tmp_path / "b", "--steps", 3, "--resume") is None
+    assert logged(tmp_path / "b") == pytest.approx(logged(tmp_path / "a"), abs=1e-6)
+    assert logged(tmp_path / "a")[2] < 0.68
+    for path in (tmp_path / "b").rglob("flags.txt"):
+        path.write_text(path.read_text().replace("DPO on groups", "DPO"))
+    assert "from the dpo.py of 0.2.0" in run(tmp_path / "b", "--steps", 4, "--resume")

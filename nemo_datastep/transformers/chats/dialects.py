@@ -1,0 +1,146 @@
+"""Find a form of the chat in which the template leaves nothing out, or say what it does leave out.
+
+Each turn is written with marks in place of its texts, and the marks are looked for. That depends only on which roles
+and fields the turn has, so it is done once for all turns of one shape.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from nemo_datastep.errors import BatchError
+from nemo_datastep.transformers.chats.habits import mark
+from nemo_datastep.transformers.chats.messages import (
+    Chat,
+    Message,
+    function_of,
+    reasoning_of,
+    with_arguments,
+    with_reasoning,
+)
+from nemo_datastep.transformers.chats.rendering import Dialect
+from nemo_datastep.transformers.chats.turns import TurnWriter
+
+_DATA_OPTIONS = ("tools", "documents")
+_FIXES = {
+    "reasoning": "Put it into the content as <think>...</think>, or remove it.",
+    "content": "Use a role and a place that the template writes, or another template.",
+    "'tool_calls'": "Use a template that writes them, in that number and beside that content.",
+}
+
+
+@dataclass(frozen=True)
+class _Loss:
+    """`back` counts the messages from the turn back to the one whose `field` is left out."""
+
+    back: int
+    field: str
+
+
+class Dialects:
+    """It serves one template with one set of options."""
+
+    def __init__(self) -> None:
+        self._losses: dict[Hashable, list[_Loss]] = {}
+        self._written_options: set[str] = set()
+
+    def writer_for(self, chat: Chat, writer: TurnWriter) -> TurnWriter:
+        self._check_options_are_written(writer)
+        refusals: list[tuple[float, BatchError]] = []
+        for dialect in _candidates(chat, writer.habits.content_as_parts):
+            candidate = replace(writer, render=replace(writer.render, dialect=dialect))
+            refusal = self._refusal(chat, candidate)
+            if refusal is None:
+                return candidate
+            refusals.append(refusal)
+        _, most_telling = min(refusals, key=lambda refusal: refusal[0])
+        raise most_telling
+
+    def _refusal(self, chat: Chat, writer: TurnWriter) -> tuple[float, BatchError] | None:
+        """With how much is lost."""
+        has_options = tuple(bool(writer.render.variables.get(name)) for name in _DATA_OPTIONS)
+        previous = None
+        for turn in chat.trained:
+            messages = chat.messages[: turn + 1] if previous is None else chat.excerpt(previous, turn)
+            unchecked = len(messages) if previous is None else turn - previous
+            shape = writer.render.dialect, has_options, unchecked, *map(_shape, messages)
+            if shape not in self._losses:
+                try:
+                    self._losses[shape] = _losses(messages, unchecked, writer)
+                except BatchError as error:  # That may be for a value, such as an id, so it holds for no other chat.
+                    return float("inf"), BatchError(f"Message {turn}: {error}")
+            if losses := self._losses[shape]:
+                at, field = turn - losses[0].back, losses[0].field
+                role = chat.messages[at]["role"]
+                text = (
+                    f"The chat template leaves out the {field} of message {at}, of the role '{role}'. {_FIXES[field]}"
+                )
+                return len(losses), BatchError(text)
+            previous = turn
+        return None
+
+    def _check_options_are_written(self, writer: TurnWriter) -> None:
+        for name in _DATA_OPTIONS:
+            if not writer.render.variables.get(name) or name in self._written_options:
+                continue
+            without = replace(writer.render, variables={**writer.render.variables, name: None})
+            question = [{"role": "user", "content": mark("asked")}]
+            if writer.render(question, generation_prompt=True) == without(question, generation_prompt=True):
+                raise BatchError(f"The chat template leaves out the '{name}'. Use one that writes them, or drop them.")
+            self._written_options.add(name)
+
+
+def _candidates(chat: Chat, as_parts: bool) -> list[Dialect]:
+    if not any("tool_calls" in message for message in chat.messages):
+        return [Dialect(as_parts)]
+    forms = itertools.product((False, True), ("as given", "empty", "none"))
+    return [Dialect(as_parts, as_json, no_content) for as_json, no_content in forms]  # type: ignore[arg-type]
+
+
+def _shape(message: Message) -> Hashable:
+    has_text = bool(message.get("content", "").strip())
+    return message["role"], has_text, len(message.get("tool_calls", ())), *message
+
+
+def _losses(messages: list[Message], unchecked: int, writer: TurnWriter) -> list[_Loss]:
+    """Among the last `unchecked` messages, of which the very last is the turn."""
+    marked, marks = zip(*(_marked(message, number) for number, message in enumerate(messages)), strict=True)
+    turn = writer.write(list(marked))
+    losses = []
+    for back in reversed(range(unchecked)):
+        text = turn.prompt if back else turn.reply
+        for own_mark, field in marks[-1 - back].items():
+            if back and field == "reasoning" and messages[-1 - back]["role"] == "assistant":
+                continue  # That of an earlier turn is the template's to drop.
+            # A template that expects a string of JSON prints a dict as Python does.
+            if own_mark not in text or str(_marked_arguments(own_mark)) in text:
+                losses.append(_Loss(back, field))
+    return losses
+
+
+def _marked(message: Message, number: int) -> tuple[Message, dict[str, str]]:
+    """The message with marks in place of its texts, and the field that each mark stands for."""
+    fields: dict[str, str] = {}
+
+    def new_mark(field: str) -> str:
+        own = mark(f"{number}n{len(fields)}")
+        fields[own] = field
+        return own
+
+    def marked_call(call: Message) -> object:
+        own = new_mark("'tool_calls'")
+        return own if function_of(call) is None else with_arguments(call, _marked_arguments(own))
+
+    if "tool_calls" in message:
+        message = message | {"tool_calls": [marked_call(call) for call in message["tool_calls"]]}
+    if message.get("content", "").strip():
+        message = message | {"content": new_mark("content")}
+    if reasoning_of(message):
+        message = with_reasoning(message, new_mark("reasoning"))
+    return message, fields
+
+
+def _marked_arguments(own_mark: str) -> dict[str, str]:
+    return {"argument": own_mark}

@@ -1,0 +1,78 @@
+"""Run a chat template."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Literal
+
+from nemo_datastep.errors import BatchError
+from nemo_datastep.transformers.chats.messages import Message, function_of, with_arguments
+
+if TYPE_CHECKING:
+    import jinja2
+
+# What a template gets when it asks for today's date, so that samples are the same on every day.
+FIXED_DATE = datetime(2024, 7, 26)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The form in which a template is given a message.
+
+    no_content: what stands for the content of a message that only calls tools.
+    """
+
+    content_as_parts: bool = False
+    arguments_as_json: bool = False
+    no_content: Literal["as given", "empty", "none"] = "as given"
+
+    def of(self, message: Message) -> Message:
+        if calls := message.get("tool_calls"):
+            if self.arguments_as_json:
+                message = message | {"tool_calls": [_with_json_arguments(call) for call in calls]}
+            if not message.get("content") and self.no_content != "as given":
+                message = message | {"content": "" if self.no_content == "empty" else None}
+        if self.content_as_parts and isinstance(message.get("content"), str):
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        return message
+
+
+@dataclass(frozen=True)
+class Renderer:
+    """`variables` are all that the template gets beside the messages."""
+
+    template: jinja2.Template
+    variables: Mapping[str, Any]
+    dialect: Dialect = Dialect()
+
+    def __call__(self, messages: list[Message], generation_prompt: bool = False) -> str:
+        given = [self.dialect.of(message) for message in messages]
+        try:
+            return self.template.render(self.variables, messages=given, add_generation_prompt=generation_prompt)
+        except Exception as error:  # A template is a program, which may raise anything.
+            raise BatchError(f"The chat template cannot write this chat: {error}") from error
+
+
+def compiled(source: str) -> jinja2.Template:
+    """In transformers' own sandbox.
+
+    `apply_chat_template` has no way to fix the date, and it copies the whole chat for each of our many small renders.
+    transformers 4.57 to 5.27 have this private function, and a test compares its results with the public one's.
+    """
+    from jinja2 import TemplateError
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    try:
+        return _compile_jinja_template(source)
+    except TemplateError as error:
+        raise BatchError(f"The chat template is no valid Jinja: {error}") from error
+
+
+def _with_json_arguments(call: Any) -> object:
+    function = function_of(call)
+    if function is None:
+        return call
+    return with_arguments(call, json.dumps(function.get("arguments", {}), ensure_ascii=False))

@@ -1,0 +1,143 @@
+"""Write one turn of the assistant: the prompt that generation gives the model, and the reply that it should give."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from nemo_datastep.errors import BatchError
+from nemo_datastep.transformers.chats.habits import END_OF_THINKING, THINK, Habits, mark
+from nemo_datastep.transformers.chats.messages import Message, length_in_common, reasoning_of, with_reasoning
+from nemo_datastep.transformers.chats.rendering import Renderer
+from nemo_datastep.transformers.chats.vocabulary import Vocabulary
+
+_HERE, _CONTENT = mark("here"), mark("content")
+_INLINE_REASONING = re.compile(rf"\s*{THINK}(.*?){END_OF_THINKING}(.*)", re.DOTALL)
+_THINKING_TAGS = re.compile(f"{THINK}|{END_OF_THINKING}")
+_UNFINISHED_TAG = re.compile(r"<[^<>]*$")
+_THINKING_IS_OFF = (
+    "The turn has reasoning, and the chat template's generation prompt leaves no room for any. Switch it on by the "
+    'template\'s option, such as enable_thinking=True; in a file, "chat_template_kwargs": {"enable_thinking": true}.'
+)
+_NEVER_STOPS = "The chat template ends the turn with no special token, so a model would never stop."
+_NOT_LOCATED = (
+    "The turn cannot be located in what the chat template writes, so its labels would be a guess. Use another "
+    "template, or give 'input_ids' and 'labels'."
+)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The reply ends with the tag that stops generation."""
+
+    prompt: str
+    reply: str
+
+
+@dataclass(frozen=True)
+class TurnWriter:
+    render: Renderer
+    habits: Habits
+    vocabulary: Vocabulary
+
+    def write(self, messages: list[Message]) -> Turn:
+        """The turn of the last message."""
+        *before, message = messages
+        if self.habits.doubles_thinking:
+            message = _with_reasoning_apart(message)
+        prompt = self._prompt(before)
+        reply = self._reply(before, message, prompt)
+        if not _is_in(message.get("content") or "", reply):
+            reply = self._reply_as_written(before, message, prompt)
+        reply = self._inside_open_reasoning(reply) if self._opens_reasoning(prompt) else reply
+        return Turn(prompt, self._up_to_the_stop(reply, message))
+
+    def _prompt(self, before: list[Message]) -> str:
+        if before and self.habits.has_prompt:
+            return self.render(before, generation_prompt=True)
+        with_a_reply = self.render([*before, {"role": "assistant", "content": _HERE}])
+        return with_a_reply.partition(_HERE)[0].rstrip(" ")  # A space belongs to the first word's token.
+
+    def _reply(self, before: list[Message], message: Message, prompt: str) -> str:
+        """All that the template writes for the message after the prompt."""
+        whole = self.render([*before, message])
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]
+        if not before:
+            raise BatchError(_NOT_LOCATED)
+        # The template writes the history in another way once the reply is there, or its generation prompt has
+        # something that a reply in a chat lacks. So compare only what follows the message before.
+        marked = [*before[:-1], before[-1] | {"content": (before[-1].get("content") or "") + _HERE}]
+        _, is_in_prompt, prompts_end = self._prompt(marked).rpartition(_HERE)
+        _, is_in_whole, wholes_end = self.render([*marked, message]).rpartition(_HERE)
+        if not is_in_prompt or not is_in_whole:
+            raise BatchError(_NOT_LOCATED)
+        if wholes_end.startswith(prompts_end):
+            return wholes_end[len(prompts_end) :]
+        header = _UNFINISHED_TAG.sub("", prompts_end[: length_in_common(prompts_end, wholes_end)])
+        reply = wholes_end[len(header) :]
+        if not self._opens_reasoning(prompt):
+            _check_begins_with_the_answer(reply, message)
+        return reply
+
+    def _reply_as_written(self, before: list[Message], message: Message, prompt: str) -> str:
+        """Some templates drop the reasoning from a content in every turn, as it is of no use in a history."""
+        content = message["content"]
+        if END_OF_THINKING not in content:
+            raise BatchError("The chat template leaves out or changes a part of the turn's content.")
+        if prompt.rstrip().endswith(END_OF_THINKING):
+            raise BatchError(_THINKING_IS_OFF)
+        return self._reply(before, message | {"content": _CONTENT}, prompt).replace(_CONTENT, content)
+
+    def _opens_reasoning(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.habits.opening)
+
+    def _inside_open_reasoning(self, reply: str) -> str:
+        """The reply must not open it again, and must close it, or its answer would be taken for reasoning."""
+        opening, closing = self.habits.opening, self.habits.closing
+        if reply.lstrip().startswith(opening):
+            reply = reply.lstrip().removeprefix(opening).lstrip("\n")
+        return reply if closing.strip() in reply else closing + reply
+
+    def _up_to_the_stop(self, reply: str, message: Message) -> str:
+        stop = self.habits.stop
+        if stop is None:
+            next_role = self.habits.next_role["tool" if message.get("tool_calls") else "user"]
+            if next_role is None:
+                raise BatchError(_NEVER_STOPS)
+            return reply + next_role
+        if stop in reply:
+            own, _, rest = reply.partition(stop)
+            if stop in rest:
+                raise BatchError(f"The chat template writes {stop} inside the turn, where a model would stop.")
+            return own + stop
+        # A turn that calls a tool may have a stop of its own.
+        reply = reply.rstrip()
+        if not reply.endswith((*self.habits.end_tags, *self.vocabulary.special)):
+            raise BatchError(_NEVER_STOPS)
+        return reply
+
+
+def _with_reasoning_apart(message: Message) -> Message:
+    found = _INLINE_REASONING.fullmatch(message.get("content", ""))
+    if found is None or reasoning_of(message):
+        return message
+    reasoning, answer = found[1].strip(), found[2].lstrip()
+    return (with_reasoning(message, reasoning) if reasoning else message) | {"content": answer}
+
+
+def _is_in(content: str, reply: str) -> bool:
+    """Templates may change the white space, also around reasoning."""
+    if content.strip() in reply:
+        return True
+    squeezed = "".join(reply.split())
+    return all("".join(part.split()) in squeezed for part in _THINKING_TAGS.split(content))
+
+
+def _check_begins_with_the_answer(reply: str, message: Message) -> None:
+    """The prompt holds something in place of reasoning, such as an empty pair of tags."""
+    content = (message.get("content") or "").strip()
+    if reasoning_of(message) or (END_OF_THINKING in content and content not in reply):
+        raise BatchError(_THINKING_IS_OFF)
+    if not message.get("tool_calls") and not reply.lstrip().startswith(content):
+        raise BatchError(_NOT_LOCATED)
