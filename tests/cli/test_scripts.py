@@ -1,10 +1,11 @@
 """`inspect` on whole scripts: what it learns from them, and that right ones pass."""
 
 import json
+import re
 import runpy
 
 import pytest
-from pretrained import random_model, write_data
+from pretrained import random_model, write_chat_model, write_data
 from processes import ROOT
 from typer.testing import CliRunner
 
@@ -93,3 +94,18 @@ def test_a_crash_in_a_first_validation_names_the_id_that_is_outside_the_vocabula
     result = CliRunner().invoke(app, ["inspect", str(tmp_path / "train.py"), "--", "48"])
     assert result.exit_code == 2
     assert "48" in result.output.partition("batch 2: ")[2]
+
+
+def test_a_chats_trained_spans_are_shown_turn_by_turn(tmp_path):
+    write_chat_model(tmp_path / "model")
+    texts = ["One?", "Yes [red]\x1b[2J", "Two?", "No" + " no" * 60]
+    messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    (tmp_path / "data.jsonl").write_text(json.dumps({"messages": messages}))
+    flags = ["--model", tmp_path / "model", "--data", tmp_path / "data.jsonl", "--out", tmp_path / "out"]
+    command = [ROOT / "examples/finetune_fsdp.py", "--tokenizer", tmp_path / "model", "--", *flags]
+    shown = CliRunner().invoke(app, ["inspect", *map(str, [*command, "--log-dir", tmp_path / "logs"])]).stdout
+    first, second = re.findall(r"Document 1, turn \d, .*?\|>]]", " ".join(shown.split()))
+    assert first.startswith("Document 1, turn 1, 9 tokens: user: One?<|endoftext|>assistant:[[ Yes [red]")
+    assert "Two?<|endoftext|>assistant:[[ No no" in second
+    assert second.count(" no") == 46
+    assert "\x1b" not in shown

@@ -4,7 +4,6 @@ import json
 import random
 from unittest.mock import patch
 
-import jinja2
 import pytest
 import tokenizers
 import transformers
@@ -12,6 +11,7 @@ from templates import SYSTEM, TOOLS, assistant, call, result, shipped, tokenizer
 
 from nemo_datastep import BatchError
 from nemo_datastep.transformers import ChatSamples, chat_samples, tokenize_chat
+from nemo_datastep.transformers.chats.rendering import Renderer
 
 CHAT = [SYSTEM, user("Say yes"), assistant("yes"), user("yes"), assistant("Ça va 👍\n")]
 EACH = "{%% for m in messages %%}%s{%% endfor %%}"
@@ -239,14 +239,8 @@ def test_every_turn_of_random_chats_follows_its_generation_prompt(name):
 
 def test_the_messages_that_are_rendered_grow_with_a_chats_turns_and_not_with_their_square():
     def rendered(turns):
-        render, counts = jinja2.Template.render, []
-
-        def counting(template, *args, **variables):
-            counts.append(len(variables["messages"]))
-            return render(template, *args, **variables)
-
-        with patch.object(jinja2.Template, "render", counting):
+        with patch.object(Renderer, "__call__", autospec=True, side_effect=Renderer.__call__) as render:
             assert len(spans("qwen2_5", [SYSTEM, *CHAT[1:3] * turns])[0]) == turns
-        return sum(counts)
+        return sum(len(one.args[1]) for one in render.call_args_list)
 
     assert rendered(1000) < 11 * rendered(100)

@@ -50,7 +50,7 @@ class Dialects:
         self._check_options_are_written(writer)
         refusals: list[tuple[float, BatchError]] = []
         for dialect in _candidates(chat, writer.habits.content_as_parts):
-            candidate = replace(writer, render=replace(writer.render, dialect=dialect))
+            candidate = writer if dialect == writer.render.dialect else writer.with_render(dialect=dialect)
             refusal = self._refusal(chat, candidate)
             if refusal is None:
                 return candidate

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nemo_datastep.errors import BatchError
 from nemo_datastep.transformers.chats.messages import Chat
@@ -22,12 +23,22 @@ class Passage:
     replies: list[tuple[int, int]]
 
 
+class _Addition(NamedTuple):
+    """What a turn adds to the text that ends with the reply before it."""
+
+    context: str
+    reply: str
+
+
 def passages_of(chat: Chat, writer: TurnWriter) -> list[Passage]:
     passages: list[Passage] = []
     done = 0
     may_skip_ahead = True
+    whole = None
     while done < len(chat.trained):
         turn = _written(chat, chat.trained[done], writer)
+        if chat.trained[done] == len(chat.messages) - 1:
+            whole = turn.whole
         if not passages or not turn.prompt.startswith(passages[-1].text):
             passages.append(Passage("", []))
         passage = passages[-1]
@@ -38,7 +49,11 @@ def passages_of(chat: Chat, writer: TurnWriter) -> list[Passage]:
             may_skip_ahead = added is not None
             done += added or 0
         done += 1
-    _keep_what_follows(passages[-1], chat, writer)
+    # What follows the last reply, such as a line break, changes no loss. With it, a sample is all that
+    # `apply_chat_template` gives.
+    whole = whole or _whole(chat, writer)
+    if whole.startswith(passages[-1].text):
+        passages[-1].text = whole
     return passages
 
 
@@ -58,21 +73,21 @@ def _extend_by_excerpts(passage: Passage, chat: Chat, turns: list[int], writer: 
     additions = list(_additions(chat, turns, writer))
     if not additions:
         return 0
-    text = passage.text + "".join(addition.prompt + addition.reply for addition in additions)
+    text = passage.text + "".join(addition.context + addition.reply for addition in additions)
     last = _written(chat, turns[len(additions)], writer)
     if text != last.prompt + last.reply or last.reply != additions[-1].reply:
         return None
     end = len(passage.text)
     for addition in additions:
-        start = end + len(addition.prompt)
+        start = end + len(addition.context)
         end = start + len(addition.reply)
         passage.replies.append((start, end))
     passage.text = text
     return len(additions)
 
 
-def _additions(chat: Chat, turns: list[int], writer: TurnWriter) -> Iterator[Turn]:
-    """Each later turn, with only the part of its prompt that follows the reply before, for as long as there is one."""
+def _additions(chat: Chat, turns: list[int], writer: TurnWriter) -> Iterator[_Addition]:
+    """Of the later turns, for as long as each goes on from the one before."""
     for previous, turn in itertools.pairwise(turns):
         excerpt = chat.excerpt(previous, turn)
         try:
@@ -83,14 +98,11 @@ def _additions(chat: Chat, turns: list[int], writer: TurnWriter) -> Iterator[Tur
         so_far = earlier.prompt + earlier.reply
         if not later.prompt.startswith(so_far):
             return
-        yield Turn(later.prompt[len(so_far) :], later.reply)
+        yield _Addition(later.prompt[len(so_far) :], later.reply)
 
 
-def _keep_what_follows(passage: Passage, chat: Chat, writer: TurnWriter) -> None:
-    """Such as a last line break. It changes no loss, and makes the sample what `apply_chat_template` gives."""
+def _whole(chat: Chat, writer: TurnWriter) -> str:
     try:
-        whole = writer.render(chat.messages)
-    except BatchError:  # Only messages after the last trained turn can be the cause.
-        return
-    if whole.startswith(passage.text):
-        passage.text = whole
+        return writer.render(chat.messages)
+    except BatchError:  # Only messages after the last trained turn can be the cause, and no turn sees those.
+        return ""

@@ -42,7 +42,7 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Renderer:
-    """`variables` are all that the template gets beside the messages."""
+    """`variables` are all that the template gets beside the messages, its globals included."""
 
     template: jinja2.Template
     variables: Mapping[str, Any]
@@ -50,8 +50,10 @@ class Renderer:
 
     def __call__(self, messages: list[Message], generation_prompt: bool = False) -> str:
         given = [self.dialect.of(message) for message in messages]
+        variables = {**self.variables, "messages": given, "add_generation_prompt": generation_prompt}
         try:
-            return self.template.render(self.variables, messages=given, add_generation_prompt=generation_prompt)
+            # This is `render`, less the copying of the template's globals, which takes as long as a short chat.
+            return "".join(self.template.root_render_func(self.template.new_context(variables, shared=True)))
         except Exception as error:  # A template is a program, which may raise anything.
             raise BatchError(f"The chat template cannot write this chat: {error}") from error
 

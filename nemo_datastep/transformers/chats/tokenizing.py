@@ -109,7 +109,7 @@ class ChatTokenizer:
         writer, known = learned.writer, learned.writer.habits
         if any(data.values()):
             variables = {**writer.render.variables, **escaped(data, known.control_tags)}
-            writer = replace(writer, render=replace(writer.render, variables=variables))
+            writer = writer.with_render(variables=variables)
         chat = Chat(escaped(chat.messages, known.control_tags), chat.trained)
 
         passages = passages_of(chat, learned.dialects.writer_for(chat, writer))
@@ -124,14 +124,16 @@ class ChatTokenizer:
         if key not in self._learned:
             if refused := [name for name in _REFUSED_OPTIONS if settings.get(name)]:
                 raise BatchError(f"The option '{refused[0]}' would change what generation sees. Leave it out.")
+            template = rendering.compiled(source)
             variables = {
+                **template.globals,
                 **self.tokenizer.special_tokens_map,
                 "tools": None,
                 "documents": None,
                 "strftime_now": rendering.FIXED_DATE.strftime,
                 **settings,
             }
-            render = rendering.Renderer(rendering.compiled(source), variables)
+            render = rendering.Renderer(template, variables)
             known = habits.learn(render, self.vocabulary, self._end_tags)
             render = replace(render, dialect=rendering.Dialect(known.content_as_parts))
             if len(self._learned) >= _MOST_OPTIONS_KEPT:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from nemo_datastep.errors import BatchError
 from nemo_datastep.transformers.chats.habits import END_OF_THINKING, THINK, Habits, mark
@@ -28,10 +29,11 @@ _NOT_LOCATED = (
 
 @dataclass(frozen=True)
 class Turn:
-    """The reply ends with the tag that stops generation."""
+    """The reply ends with the tag that stops generation. `whole` is the rendered chat, up to this turn."""
 
     prompt: str
     reply: str
+    whole: str
 
 
 @dataclass(frozen=True)
@@ -40,17 +42,21 @@ class TurnWriter:
     habits: Habits
     vocabulary: Vocabulary
 
+    def with_render(self, **changes: Any) -> TurnWriter:
+        return replace(self, render=replace(self.render, **changes))
+
     def write(self, messages: list[Message]) -> Turn:
         """The turn of the last message."""
         *before, message = messages
         if self.habits.doubles_thinking:
             message = _with_reasoning_apart(message)
         prompt = self._prompt(before)
-        reply = self._reply(before, message, prompt)
+        whole = self.render([*before, message])
+        reply = self._reply(before, message, prompt, whole)
         if not _is_in(message.get("content") or "", reply):
             reply = self._reply_as_written(before, message, prompt)
         reply = self._inside_open_reasoning(reply) if self._opens_reasoning(prompt) else reply
-        return Turn(prompt, self._up_to_the_stop(reply, message))
+        return Turn(prompt, self._up_to_the_stop(reply, message), whole)
 
     def _prompt(self, before: list[Message]) -> str:
         if before and self.habits.has_prompt:
@@ -58,9 +64,8 @@ class TurnWriter:
         with_a_reply = self.render([*before, {"role": "assistant", "content": _HERE}])
         return with_a_reply.partition(_HERE)[0].rstrip(" ")  # A space belongs to the first word's token.
 
-    def _reply(self, before: list[Message], message: Message, prompt: str) -> str:
+    def _reply(self, before: list[Message], message: Message, prompt: str, whole: str) -> str:
         """All that the template writes for the message after the prompt."""
-        whole = self.render([*before, message])
         if whole.startswith(prompt):
             return whole[len(prompt) :]
         if not before:
@@ -87,7 +92,8 @@ class TurnWriter:
             raise BatchError("The chat template leaves out or changes a part of the turn's content.")
         if prompt.rstrip().endswith(END_OF_THINKING):
             raise BatchError(_THINKING_IS_OFF)
-        return self._reply(before, message | {"content": _CONTENT}, prompt).replace(_CONTENT, content)
+        marked = message | {"content": _CONTENT}
+        return self._reply(before, marked, prompt, self.render([*before, marked])).replace(_CONTENT, content)
 
     def _opens_reasoning(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.habits.opening)
@@ -95,8 +101,10 @@ class TurnWriter:
     def _inside_open_reasoning(self, reply: str) -> str:
         """The reply must not open it again, and must close it, or its answer would be taken for reasoning."""
         opening, closing = self.habits.opening, self.habits.closing
-        if reply.lstrip().startswith(opening):
-            reply = reply.lstrip().removeprefix(opening).lstrip("\n")
+        # The template may have closed it before a content that brings its own.
+        beginning = reply.lstrip().removeprefix(closing.strip()).lstrip()
+        if beginning.startswith(opening):
+            reply = beginning.removeprefix(opening).lstrip("\n")
         return reply if closing.strip() in reply else closing + reply
 
     def _up_to_the_stop(self, reply: str, message: Message) -> str:

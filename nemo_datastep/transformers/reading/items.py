@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import os
 from collections.abc import Mapping
@@ -94,16 +95,16 @@ class LineTokenizer:
         return ChatTokenizer(_load_tokenizer(self._model))
 
     def _as_array(self, sample: Sample, key: str) -> np.ndarray:
-        values = sample[key]
-        for value in _extremes(values, may_be_ignored=key == "labels"):
-            if not 0 <= value < self._vocab_size:
-                raise BatchError(f"'{key}' holds {value}, which is no token id of a vocabulary of {self._vocab_size}.")
-        return np.array(values, dtype=np.int32)
-
-
-def _extremes(values: list[int], may_be_ignored: bool) -> tuple[int, ...]:
-    distinct = set(values) - {IGNORE_INDEX} if may_be_ignored else values
-    return (min(distinct), max(distinct)) if distinct else ()
+        try:
+            values = np.frombuffer(array.array("i", sample[key]), dtype=np.int32)
+        except OverflowError:
+            raise BatchError(f"'{key}' holds a number that is too large for a token id.") from None
+        is_token = (values >= 0) & (values < self._vocab_size)
+        is_allowed = is_token | (values == IGNORE_INDEX) if key == "labels" else is_token
+        if not is_allowed.all():
+            value = values[is_allowed.argmin()]
+            raise BatchError(f"'{key}' holds {value}, which is no token id of a vocabulary of {self._vocab_size}.")
+        return values
 
 
 def _given_ids(form: forms.IdsLine) -> Sample:
