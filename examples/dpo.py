@@ -43,6 +43,10 @@ def as_pairs(samples):
     return [list(pair) for pair in zip(samples[::2], samples[1::2], strict=True)]
 
 
+def packed_pairs(samples, args):
+    return PackedLoader(as_pairs(samples), max_tokens=args.max_tokens, samples_per_step=args.samples_per_step // 2)
+
+
 def main():
     args = finetuning.parse_flags(__doc__, axes=("tp", "pp", "cp", "dp", "vp"))
     if args.samples_per_step % 2:
@@ -53,11 +57,8 @@ def main():
             "that script, which still runs."
         )
 
-    def loader(samples):
-        return PackedLoader(as_pairs(samples), max_tokens=args.max_tokens, samples_per_step=args.samples_per_step // 2)
-
     module = DPO(args.model, args.lr)
-    finetuning.fit(module, MegatronStrategy(**args.layout), args, loader, "DPO on groups")
+    finetuning.fit(module, MegatronStrategy(**args.layout), args, packed_pairs, "DPO on groups")
     save_pretrained(module.model, args.out)
 
 

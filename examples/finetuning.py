@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from functools import partial
 from pathlib import Path
 
 import lightning as L
@@ -45,7 +44,14 @@ def parse_flags(description, axes):
     return args
 
 
-def fit(module, strategy, args, make_loader=None, name=None):
+def packed(samples, args):
+    loader = PackedLoader(samples, max_tokens=args.max_tokens, samples_per_step=args.samples_per_step)
+    if any(isinstance(lengths, list) for lengths in loader.lengths):
+        raise BatchError("--data has preferences, and this script would train on the rejected ones too. Use dpo.py.")
+    return loader
+
+
+def fit(module, strategy, args, make_loader=packed, name=None):
     L.seed_everything(0, verbose=False)
     samples = read_samples(args.data, args.model, args.max_tokens)
     for_resuming = ForResuming(args, f"{name or type(module).__name__} under {type(strategy).__name__}")
@@ -63,8 +69,7 @@ def fit(module, strategy, args, make_loader=None, name=None):
         callbacks=[ModelCheckpoint(every_n_train_steps=500), for_resuming, TQDMProgressBar()],
         enable_model_summary=False,
     )
-    packed = partial(PackedLoader, max_tokens=args.max_tokens, samples_per_step=args.samples_per_step)
-    trainer.fit(module, (make_loader or packed)(samples), ckpt_path=args.checkpoint)
+    trainer.fit(module, make_loader(samples, args), ckpt_path=args.checkpoint)
     if trainer.global_step > args.steps:
         raise ResumeError(f"{args.checkpoint} has {trainer.global_step} steps already, more than --steps.")
 

@@ -99,6 +99,7 @@ def test_the_example_reads_preference_lines_resumes_and_names_a_checkpoint_of_th
     assert run(tmp_path / "b", "--steps", 3, "--resume") is None
     assert logged(tmp_path / "b") == pytest.approx(logged(tmp_path / "a"), abs=1e-6)
     assert logged(tmp_path / "a")[2] < 0.68
+    assert "Use dpo.py" in alone(as_main, ROOT / "examples/finetune.py", *flags, "--log-dir", tmp_path / "c")
     for path in (tmp_path / "b").rglob("flags.txt"):
         path.write_text(path.read_text().replace("DPO on groups", "DPO"))
     assert "from the dpo.py of 0.2.0" in run(tmp_path / "b", "--steps", 4, "--resume")

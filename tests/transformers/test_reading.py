@@ -316,11 +316,21 @@ def test_the_cache_serves_the_same_contents_anywhere_and_nothing_else(tmp_path, 
     assert tokenizes("data.jsonl", model)
     assert tokenizes("data.jsonl", model, enable_thinking=False)
     assert tokenizes("data.jsonl", write_model(tmp_path / "copy", "smollm2"))
-    with patch("nemo_datastep.transformers.reading.read.version", return_value="99"):
+    with patch("nemo_datastep.transformers.reading.read._own_version", return_value="99"):
         assert tokenizes("data.jsonl", model)
     for path in (tmp_path / "cache").rglob("*.arrow"):
         os.truncate(path, 100)
     assert tokenizes("data.jsonl", model)
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_cached(model):
+    def fill_another(*args, fill=filling.batches_of):
+        write(many(4))
+        return fill(*args)
+
+    with patch.object(filling, "batches_of", fill_another), pytest.raises(BatchError, match="changed while"):
+        read_samples(write(many(3)), model)
+    assert len(read_samples(write(many(3)), model)) == 3
 
 
 READS_WITH_OTHERS = """

@@ -35,14 +35,14 @@ class Vocabulary:
     def tags_in(self, text: str) -> list[str]:
         return self._any_tag.findall(text)
 
-    def encode(self, text: str) -> Encoding:
+    def encode(self, text: str, add_special_tokens: bool = False) -> Encoding:
         backend = self._backend_for_escapes if _has_escapes(text) else self._backend
         # transformers leaves the settings of its last call in the backend, and sets them anew for its next.
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = False
         try:
-            return backend.encode(text, add_special_tokens=False)
+            return backend.encode(text, add_special_tokens=add_special_tokens)
         except TypeError:  # That is all that it says of a lone surrogate.
             raise BatchError("A text holds half of a character, such as \\ud83d from an emoji that was cut.") from None
 

@@ -83,10 +83,11 @@ class LineTokenizer:
     @functools.cached_property
     def _around_a_text(self) -> tuple[list[int], list[int]]:
         tokenizer = self._chats.tokenizer
-        probe = tokenizer("a", return_special_tokens_mask=True)
-        is_added = probe["special_tokens_mask"]
+        # Not tokenizer("a"), whose thread pool may hang in a forked worker.
+        probe = self._chats.vocabulary.encode("a", add_special_tokens=True)
+        is_added = probe.special_tokens_mask
         first, after_last = is_added.index(0), len(is_added) - is_added[::-1].index(0)
-        start, end = probe[_IDS][:first], probe[_IDS][after_last:]
+        start, end = probe.ids[:first], probe.ids[after_last:]
         has_end = tokenizer.eos_token_id is None or end[-1:] == [tokenizer.eos_token_id]
         return start, end if has_end else [*end, tokenizer.eos_token_id]
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+import nemo_datastep
 from nemo_datastep.errors import BatchError
 from nemo_datastep.transformers.chats.tokenizing import as_schemas
 from nemo_datastep.transformers.reading import cache, filling, sources
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from transformers import PretrainedConfig
 
-_LIBRARIES = ("nemo-datastep", "transformers", "tokenizers", "jinja2")
+_LIBRARIES = ("transformers", "tokenizers", "jinja2")
 
 
 def read_samples(
@@ -57,9 +59,10 @@ def read_samples(
 
     parts = sources.parts_of(source, split)
     config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
-    path = cache.path_of(_key(parts, model, template_options))
+    digests = [part.digest() for part in parts]
+    path = cache.path_of(_key(digests, model, template_options))
     tokenizer = LineTokenizer(model, config.vocab_size, template_options)
-    table = cache.opened_or_filled(path, lambda: filling.batches_of(parts, tokenizer))
+    table = cache.opened_or_filled(path, lambda: _batches_of_unchanged(parts, digests, tokenizer))
     samples = Samples(path, table=table)
 
     if not table["has_target"].to_numpy().any():
@@ -71,7 +74,7 @@ def read_samples(
     return samples
 
 
-def _key(parts: Sequence[sources.Part], model: str | os.PathLike[str], options: Mapping[str, object]) -> str:
+def _key(digests: list[str], model: str | os.PathLike[str], options: Mapping[str, object]) -> str:
     """Of all that decides the samples. No path is among it."""
     from nemo_datastep.transformers import folder as folders
 
@@ -82,15 +85,32 @@ def _key(parts: Sequence[sources.Part], model: str | os.PathLike[str], options: 
     else:
         of_model = [str(model), folder.name]  # The Hub's cache names the folder by the model's commit.
     facts = {
-        "data": [part.digest() for part in parts],
+        "data": digests,
         "model": of_model,
         "options": {**options, "tools": as_schemas(options.get("tools"))},
-        "versions": [version(library) for library in _LIBRARIES],
+        "versions": [_own_version(), *map(version, _LIBRARIES)],
     }
     try:
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
     except TypeError as error:
         raise TypeError(f"The options of a chat template must be JSON values: {error}.") from error
+
+
+@functools.cache
+def _own_version() -> str:
+    """By our source, since the version's number stays the same between the commits of a clone."""
+    paths = sorted(Path(nemo_datastep.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def _batches_of_unchanged(
+    parts: Sequence[sources.Part], digests: list[str], tokenizer: LineTokenizer
+) -> Iterator[pa.RecordBatch]:
+    """A file that is still being written must not be cached as the one that was hashed."""
+    yield from filling.batches_of(parts, tokenizer)
+    for part, digest in zip(parts, digests, strict=True):
+        if part.digest() != digest:
+            raise BatchError(f"{part.name} changed while it was read. Start again once it is complete.")
 
 
 def _table_of_positions(config: PretrainedConfig) -> int | None:
