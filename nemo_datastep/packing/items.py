@@ -33,10 +33,10 @@ class Kind(IntEnum):
 
 def members_of(item: object) -> tuple[Kind, Sequence[object]]:
     """Whatever is no list of samples counts as a sample here, and is checked as one later."""
-    if not isinstance(item, (list, tuple)) or not item or not isinstance(item[0], Mapping):
+    if not isinstance(item, (list, tuple)) or not item or not isinstance(item[0], (Mapping, ChatSamples)):
         return Kind.SAMPLE, [item]
     if not isinstance(item, ChatSamples):
-        return Kind.GROUP, item
+        return Kind.GROUP, [one[0] if isinstance(one, ChatSamples) and len(one) == 1 else one for one in item]
     return Kind.CHAT if len(item) > 1 else Kind.SAMPLE, item
 
 

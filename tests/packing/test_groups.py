@@ -109,6 +109,11 @@ def test_a_state_resumes_and_refuses_the_same_samples_in_other_groups():
         second.load_state_dict(first.state_dict()) or next(iter(second))
 
 
+def test_chats_of_one_sample_make_a_group():
+    pair = [ChatSamples([sample(0, member, 2)]) for member in range(2)]
+    assert steps_at(Topology(), [pair], samples_per_step=1) == [[[(0, 0), (0, 1)]]]
+
+
 class PredictsIds(Tuning):
     def predict_step(self, batch):
         return batch["input_ids"]

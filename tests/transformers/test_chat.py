@@ -151,7 +151,7 @@ def test_a_template_that_writes_the_date_gets_a_fixed_one_unless_it_is_given():
     assert "Today Date: 1 May 2030" in texts("llama3_2", CHAT, date_string="1 May 2030")[0]
 
 
-@pytest.mark.parametrize("switch", [{"weight": 0}, {"train": False}])
+@pytest.mark.parametrize("switch", [{"weight": 0}, {"train": False}, {"loss": False}])
 def test_a_turn_may_be_context_only(switch):
     assert spans("qwen2_5", [*CHAT[:4], CHAT[4] | switch]) == [["yes<|im_end|>"]]
     assert spans("qwen3", [THINKS[0], THINKS[1] | switch, *THINKS[2:]]) == spans("qwen3", THINKS)[1:]
@@ -244,3 +244,28 @@ def test_the_messages_that_are_rendered_grow_with_a_chats_turns_and_not_with_the
         return sum(len(one.args[1]) for one in render.call_args_list)
 
     assert rendered(1000) < 11 * rendered(100)
+
+
+def test_a_generation_prompt_that_is_always_written_is_the_prompt():
+    turn = "<|turn|><|{{ m.role }}|>{{ '<|reply|>' if m.role == 'assistant' }}{{ m.content }}<|end|>"
+    tokenizer = tokenizer_for(EACH % turn + "<|turn|><|assistant|>")
+    assert trained(tokenizer, tokenize_chat(tokenizer, [*CHAT[1:3]] * 2)) == ["<|reply|>yes<|end|>"] * 2
+
+
+def test_reasoning_under_another_tag_is_opened_once_and_closed():
+    dropping = CHATML.replace("m.content", "m.content.split('</thought>')[-1]")
+    tokenizer = tokenizer_for(dropping + PROMPT.replace("'\n'", "'\n<thought>'"))
+    for content, expected in (("b", "</thought>b<|end|>"), ("<thought>why</thought>b", "why</thought>b<|end|>")):
+        assert trained(tokenizer, tokenize_chat(tokenizer, [user("a"), assistant(content)])) == [expected]
+
+
+def test_calls_in_other_layouts_are_written_or_refused():
+    flat = assistant("", tool_calls=[call({"city": "Rome"})["function"]])
+    assert spans("llama3_1", [CALLS[0], flat]) == spans("llama3_1", CALLS[:2])
+    in_its_own_key = [user("a"), assistant(None, function_calls="f()")]
+    assert spans("olmo3_instruct", in_its_own_key) == [["<function_calls>f()</function_calls></s>"]]
+    with pytest.raises(BatchError, match="leaves out the 'function_calls' of message 1"):
+        spans("qwen3", in_its_own_key)
+    for function in ({"arguments": {}}, {"name": "f", "parameters": {"city": "Rome"}}):
+        with pytest.raises(BatchError, match="has a tool call that is not"):
+            spans("qwen3_6", [user("a"), assistant("", tool_calls=[{"function": function}])])

@@ -237,7 +237,12 @@ def test_a_split_is_chosen_by_name_and_no_file_is_passed_over(model, tokenizer):
         ({"text": "a", "prompt": "b"}, "does not begin with its 'prompt'"),
         ({"messages": [SYSTEM, *ASKED], "system": "b"}, "beside another system message"),
         ({"messages": ASKED, "images": ["a.png"]}, "only text is trained"),
-        ({"question": "a", "chosen": "b", "rejected": "c"}, "there is no 'prompt'"),
+        ({"asked": "a", "chosen": "b", "rejected": "c"}, "there is no 'prompt'"),
+        ({"asked": "a", "chosen": ASKED[1:], "rejected": ASKED[1:]}, "there is no 'prompt'"),
+        ({"question": "Q", "chosen": "It is 4", "rejected": "It is 5"}, "'question' would be left out"),
+        ({"messages": TWO_TURNS[:3], "response": "So."}, "'response' would be left out"),
+        ({"instruction": "a", "context": "b", "output": "c"}, "'context' would be left out"),
+        ({"messages": ASKED, "chat_template_kwargs": {"custom_instructions": "b"}}, "leaves out the 'custom_"),
         ({"chosen": ASKED}, "needs both"),
         ({"text": "half a pair: \ud83d"}, "half of a character"),
         pytest.param('{"a":' * 100_000 + "1" + "}" * 100_000, "more than 64 levels", id="very deep"),
@@ -331,6 +336,18 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(model):
     with patch.object(filling, "batches_of", fill_another), pytest.raises(BatchError, match="changed while"):
         read_samples(write(many(3)), model)
     assert len(read_samples(write(many(3)), model)) == 3
+
+
+def test_two_texts_are_trained_from_where_they_differ(model, tokenizer):
+    (pair,) = read_samples(write([{"chosen": "Human: Q Bot: yes", "rejected": "Human: Q Bot: no"}]), model)
+    assert trained(tokenizer, *pair) == ["yes</s>", "no</s>"]
+
+
+def test_a_transform_is_known_by_what_it_gives(tmp_path, model, tokenizer):
+    dataset = table().take(1).with_transform(lambda _: {"text": [(tmp_path / "text").read_text()]})
+    for text in ("one", "two"):
+        (tmp_path / "text").write_text(text)
+        assert trained(tokenizer, *read_samples(dataset, model)) == [f"<s>{text}</s>"]
 
 
 READS_WITH_OTHERS = """

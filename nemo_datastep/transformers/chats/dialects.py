@@ -7,12 +7,14 @@ and fields the turn has, so it is done once for all turns of one shape.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from nemo_datastep.errors import BatchError
 from nemo_datastep.transformers.chats.habits import mark
 from nemo_datastep.transformers.chats.messages import (
+    FURTHER_KEYS,
     Chat,
     Message,
     function_of,
@@ -20,15 +22,17 @@ from nemo_datastep.transformers.chats.messages import (
     with_arguments,
     with_reasoning,
 )
-from nemo_datastep.transformers.chats.rendering import Dialect
+from nemo_datastep.transformers.chats.rendering import Dialect, NoContent
 from nemo_datastep.transformers.chats.turns import TurnWriter
 
 _DATA_OPTIONS = ("tools", "documents")
 _FIXES = {
     "reasoning": "Put it into the content as <think>...</think>, or remove it.",
+    "tool's name": "Give the call the 'id' that this template expects.",
     "content": "Use a role and a place that the template writes, or another template.",
     "'tool_calls'": "Use a template that writes them, in that number and beside that content.",
 }
+_OTHER_FIX = "Use a template that writes them, or give tools as the option 'tools' and calls as 'tool_calls'."
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,14 @@ class _Loss:
 
     back: int
     field: str
+
+
+@dataclass(frozen=True)
+class _Refusal:
+    """`losses` is infinite where the template could not write the chat at all."""
+
+    losses: float
+    reason: str
 
 
 class Dialects:
@@ -48,38 +60,36 @@ class Dialects:
 
     def writer_for(self, chat: Chat, writer: TurnWriter) -> TurnWriter:
         self._check_options_are_written(writer)
-        refusals: list[tuple[float, BatchError]] = []
+        refusals = []
         for dialect in _candidates(chat, writer.habits.content_as_parts):
             candidate = writer if dialect == writer.render.dialect else writer.with_render(dialect=dialect)
             refusal = self._refusal(chat, candidate)
             if refusal is None:
                 return candidate
             refusals.append(refusal)
-        _, most_telling = min(refusals, key=lambda refusal: refusal[0])
-        raise most_telling
+        nearest_to_right = min(refusals, key=lambda refusal: refusal.losses)
+        raise BatchError(nearest_to_right.reason)
 
-    def _refusal(self, chat: Chat, writer: TurnWriter) -> tuple[float, BatchError] | None:
-        """With how much is lost."""
-        has_options = tuple(bool(writer.render.variables.get(name)) for name in _DATA_OPTIONS)
-        previous = None
-        for turn in chat.trained:
-            messages = chat.messages[: turn + 1] if previous is None else chat.excerpt(previous, turn)
-            unchecked = len(messages) if previous is None else turn - previous
-            shape = writer.render.dialect, has_options, unchecked, *map(_shape, messages)
-            if shape not in self._losses:
-                try:
-                    self._losses[shape] = _losses(messages, unchecked, writer)
-                except BatchError as error:  # That may be for a value, such as an id, so it holds for no other chat.
-                    return float("inf"), BatchError(f"Message {turn}: {error}")
-            if losses := self._losses[shape]:
+    def _refusal(self, chat: Chat, writer: TurnWriter) -> _Refusal | None:
+        """Each turn answers for itself, and for the messages since the turn before."""
+        for previous, turn in itertools.pairwise([-1, *chat.trained]):
+            messages = chat.messages[: turn + 1] if previous < 0 else chat.excerpt(previous, turn)
+            try:
+                losses = self._known_losses(messages, turn - previous, writer)
+            except BatchError as error:  # That may be for a value, such as an id, so it is not remembered.
+                return _Refusal(math.inf, f"Message {turn}: {error}")
+            if losses:
                 at, field = turn - losses[0].back, losses[0].field
-                role = chat.messages[at]["role"]
-                text = (
-                    f"The chat template leaves out the {field} of message {at}, of the role '{role}'. {_FIXES[field]}"
-                )
-                return len(losses), BatchError(text)
-            previous = turn
+                what = f"the {field} of message {at}, of the role '{chat.messages[at]['role']}'"
+                return _Refusal(len(losses), f"The chat template leaves out {what}. {_FIXES.get(field, _OTHER_FIX)}")
         return None
+
+    def _known_losses(self, messages: list[Message], new: int, writer: TurnWriter) -> list[_Loss]:
+        has_options = tuple(bool(writer.render.variables.get(name)) for name in _DATA_OPTIONS)
+        shape = writer.render.dialect, has_options, new, *map(_shape, messages)
+        if shape not in self._losses:
+            self._losses[shape] = _losses(messages, new, writer)
+        return self._losses[shape]
 
     def _check_options_are_written(self, writer: TurnWriter) -> None:
         for name in _DATA_OPTIONS:
@@ -95,21 +105,26 @@ class Dialects:
 def _candidates(chat: Chat, as_parts: bool) -> list[Dialect]:
     if not any("tool_calls" in message for message in chat.messages):
         return [Dialect(as_parts)]
-    forms = itertools.product((False, True), ("as given", "empty", "none"))
-    return [Dialect(as_parts, as_json, no_content) for as_json, no_content in forms]  # type: ignore[arg-type]
+    no_contents: tuple[NoContent, ...] = ("as given", "empty", "none")
+    forms = itertools.product((False, True), (False, True), no_contents)
+    return [Dialect(as_parts, nests, as_json, no_content) for nests, as_json, no_content in forms]
 
 
 def _shape(message: Message) -> Hashable:
     has_text = bool(message.get("content", "").strip())
-    return message["role"], has_text, len(message.get("tool_calls", ())), *message
+    if len(message) == 2 and has_text:
+        return message["role"]
+    # Some templates write a call's id, and its name only as far as that holds it.
+    calls = tuple(tuple(call) if isinstance(call, dict) else None for call in message.get("tool_calls", ()))
+    return message["role"], has_text, calls, *((key, bool(value)) for key, value in message.items())
 
 
-def _losses(messages: list[Message], unchecked: int, writer: TurnWriter) -> list[_Loss]:
-    """Among the last `unchecked` messages, of which the very last is the turn."""
+def _losses(messages: list[Message], new: int, writer: TurnWriter) -> list[_Loss]:
+    """Among the last `new` messages, of which the very last is the turn."""
     marked, marks = zip(*(_marked(message, number) for number, message in enumerate(messages)), strict=True)
     turn = writer.write(list(marked))
     losses = []
-    for back in reversed(range(unchecked)):
+    for back in reversed(range(new)):
         text = turn.prompt if back else turn.reply
         for own_mark, field in marks[-1 - back].items():
             if back and field == "reasoning" and messages[-1 - back]["role"] == "assistant":
@@ -117,6 +132,14 @@ def _losses(messages: list[Message], unchecked: int, writer: TurnWriter) -> list
             # A template that expects a string of JSON prints a dict as Python does.
             if own_mark not in text or str(_marked_arguments(own_mark)) in text:
                 losses.append(_Loss(back, field))
+        at = len(marked) - 1 - back
+        for key in filter(marked[at].get, FURTHER_KEYS):
+            without = {name: value for name, value in marked[at].items() if name != key}
+            if writer.write([*marked[:at], without, *marked[at + 1 :]]) == turn:
+                losses.append(_Loss(back, f"'{key}'"))
+    for function in filter(None, map(function_of, marked[-1].get("tool_calls", ()))):
+        if function["name"] not in turn.reply:
+            losses.append(_Loss(0, "tool's name"))
     return losses
 
 

@@ -12,8 +12,8 @@ from nemo_datastep.transformers.chats.rendering import Dialect, Renderer
 from nemo_datastep.transformers.chats.vocabulary import Vocabulary, pattern_of
 
 THINK, END_OF_THINKING = "<think>", "</think>"
-# These belong in a message's content, even where the tokenizer calls them special.
-_REASONING_TAGS = (THINK, END_OF_THINKING, "[THINK]", "[/THINK]")
+# Such as <think>, </thought> and [THINK]. They belong in a content, even where the tokenizer calls them special.
+REASONING_TAG = re.compile(r"[<\[]/?(?:\w+:)?(?:think|thought)[>\]]", re.IGNORECASE)
 _LAST_TAG_AND_REST = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])[^<>\[\]]*$")
 
 
@@ -56,14 +56,19 @@ def learn(render: Renderer, vocabulary: Vocabulary, end_tags: Collection[str]) -
     render = _in_a_form_that_it_writes(render)
     as_last = render([_QUESTION, _ANSWER])
     in_history = render([_QUESTION, _ANSWER, _NEXT_QUESTION], generation_prompt=True)
-    stop = _stop(_after(_ANSWERED, as_last), _after(_ANSWERED, in_history), vocabulary, end_tags)
+    prompt = render([_QUESTION], generation_prompt=True)
+    heeds_the_flag = prompt != render([_QUESTION])
+    # A template that ignores `add_generation_prompt` may write that prompt after every chat, also after an answer.
+    header_tags = [] if heeds_the_flag else vocabulary.tags_in(_after(_ASKED, prompt))[1:]
+    stop = _stop(_after(_ANSWERED, as_last), _after(_ANSWERED, in_history), vocabulary, end_tags, header_tags)
+    has_prompt = heeds_the_flag or _is_prompt_enough(prompt, as_last, in_history, {*end_tags, stop or ""})
     written_between = vocabulary.tags_in(_after(_ASKED, as_last) + _after(_ASKED, in_history))
-    control_tags = {*vocabulary.special, *written_between}.difference(_REASONING_TAGS)
+    control_tags = {tag for tag in (*vocabulary.special, *written_between) if not REASONING_TAG.fullmatch(tag)}
     delimiters = _around_reasoning(render)
-    opening, closing = delimiters or (THINK, END_OF_THINKING)
+    opening, closing = delimiters or _opened_by(prompt)
     return Habits(
         content_as_parts=render.dialect.content_as_parts,
-        has_prompt=_has_prompt(render, as_last),
+        has_prompt=has_prompt,
         stop=stop,
         next_role={role: _next_role(render, role, as_last, vocabulary) for role in ("user", "tool") if stop is None},
         end_tags=frozenset(end_tags),
@@ -94,26 +99,42 @@ def _in_a_form_that_it_writes(render: Renderer) -> Renderer:
     raise errors[0]
 
 
-def _has_prompt(render: Renderer, with_answer: str) -> bool:
-    """Some templates need no generation prompt, since the reply follows the user's message at once."""
-    prompt = render([_QUESTION], generation_prompt=True)
-    before_the_answer = with_answer.partition(_ANSWERED)[0]
-    return prompt != render([_QUESTION]) or before_the_answer.rstrip() == prompt.rstrip()
+def _is_prompt_enough(prompt: str, as_last: str, in_history: str, stops: set[str]) -> bool:
+    """For a template that ignores `add_generation_prompt`: whether its text ends where a reply begins.
+
+    It does if the reply follows the question at once, as under Mistral, and if the assistant's header ends every chat,
+    as under Command R7B. Otherwise the template has only forgotten that header.
+    """
+    if as_last.partition(_ANSWERED)[0].rstrip() == prompt.rstrip():
+        return True
+    without_stops = pattern_of(filter(None, stops))
+    ending, going_on = (without_stops.sub("", _after(_ANSWERED, text)) for text in (as_last, in_history))
+    only_at_the_end = ending[length_in_common(ending, going_on) :]
+    return bool(only_at_the_end.strip()) and prompt.endswith(only_at_the_end)
 
 
-def _stop(as_last: str, in_history: str, vocabulary: Vocabulary, end_tags: Collection[str]) -> str | None:
+def _stop(
+    as_last: str, in_history: str, vocabulary: Vocabulary, end_tags: Collection[str], header_tags: list[str]
+) -> str | None:
     """From what follows an answer when it is the last message, and when another follows."""
     tags = vocabulary.tags_in(as_last)
     if not tags:
         return None
-    # What only the last message gets ends the document, unless it takes the place of what closes the others.
+    # What only the last message gets ends the document, as Phi-3's end token does, unless it takes the place of what
+    # closes the others, as gpt-oss's <|return|> does.
     closing_tags = tags[: length_in_common(tags, vocabulary.tags_in(in_history))] or tags
     for tag in closing_tags:
         if tag in end_tags:
             return tag
-    words = pattern_of(tags).sub("", as_last.partition(tags[0])[2])
-    # Words after the first tag are the header of a next turn, which some templates always write.
-    return closing_tags[0] if words.strip() else closing_tags[-1]
+    return next((tag for tag in reversed(closing_tags) if tag not in header_tags), closing_tags[0])
+
+
+def _opened_by(prompt: str) -> tuple[str, str]:
+    """The tags around reasoning, under a template that has no key for it."""
+    last_tag = prompt.rstrip()[prompt.rfind("<") :]
+    if REASONING_TAG.fullmatch(last_tag) and "/" not in last_tag:
+        return last_tag, last_tag.replace("<", "</")
+    return THINK, END_OF_THINKING
 
 
 def _next_role(render: Renderer, role: str, with_answer: str, vocabulary: Vocabulary) -> str | None:

@@ -11,11 +11,13 @@ from nemo_datastep.errors import BatchError
 
 Message = dict[str, Any]
 
-ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "observation")
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "observation", "environment")
 # Templates differ in which of these they read, so a message gets its reasoning under all of them.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_TRAINING_SWITCHES = ("weight", "train", "training")
-_UNSUPPORTED_KEYS = ("train_detail", "loss_mask", "mask", "masked", "audio", "refusal")
+_TRAINING_SWITCHES = ("weight", "train", "training", "loss", "loss_mask")
+_UNSUPPORTED_KEYS = ("train_detail", "mask", "masked", "audio", "refusal")
+# Some templates read these, and write what they hold.
+FURTHER_KEYS = ("function_calls", "functions", "tools", "tool_plan", "tool_responses")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -82,7 +84,7 @@ def _checked_message(given: Mapping[str, Any]) -> Message:
     if len(message) == 2 and isinstance(message.get("content"), str):
         return message
     for key in _UNSUPPORTED_KEYS:
-        if key in message:
+        if message.get(key):
             raise BatchError(f"has '{key}', which is not supported. To leave a turn untrained, give it \"weight\": 0.")
     reasonings = [message.pop(key) for key in REASONING_KEYS if key in message]
     if isinstance(message.get("content"), (list, tuple)):
@@ -92,8 +94,9 @@ def _checked_message(given: Mapping[str, Any]) -> Message:
         message = with_reasoning(message, reasoning)
     if calls := _tool_calls(message.pop("tool_calls", None), message.pop("function_call", None)):
         message["tool_calls"] = calls
-    if not isinstance(message.get("content", "" if calls else None), str):
-        raise BatchError("has no 'content' that is a string, or a list of parts of text.")
+    may_lack_content = calls or message.get("function_calls")
+    if not isinstance(message.get("content", "" if may_lack_content else None), str):
+        raise BatchError("has no 'content' that is a string, or a list of parts of text. Write an object as JSON.")
     return message
 
 
@@ -147,9 +150,15 @@ def _tool_calls(calls: object, function_call: object) -> list[object]:
         raise BatchError("has 'tool_calls' that are no list.")
     decoded = []
     for call in calls:
-        arguments = (function_of(call) or {}).get("arguments")
-        if isinstance(arguments, str):
-            call = with_arguments(call, _decoded(arguments.strip() or "{}", "tool arguments"))
+        function = function_of(call)
+        if not isinstance(call, dict):  # Some templates take a call as its finished text.
+            decoded.append(call)
+            continue
+        if function is None or not function.get("name") or "parameters" in function:
+            raise BatchError('has a tool call that is not {"function": {"name": ..., "arguments": ...}}.')
+        arguments = function.get("arguments")
+        if arguments is None or isinstance(arguments, str):
+            call = with_arguments(call, _decoded((arguments or "").strip() or "{}", "tool arguments"))
         decoded.append(call)
     return decoded
 

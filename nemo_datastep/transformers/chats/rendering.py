@@ -14,6 +14,8 @@ from nemo_datastep.transformers.chats.messages import Message, function_of, with
 if TYPE_CHECKING:
     import jinja2
 
+NoContent = Literal["as given", "empty", "none"]
+
 # What a template gets when it asks for today's date, so that samples are the same on every day.
 FIXED_DATE = datetime(2024, 7, 26)
 
@@ -22,17 +24,22 @@ FIXED_DATE = datetime(2024, 7, 26)
 class Dialect:
     """The form in which a template is given a message.
 
+    nests_calls: each call gets OpenAI's "type" and "function", where it lacks them.
     no_content: what stands for the content of a message that only calls tools.
     """
 
     content_as_parts: bool = False
+    nests_calls: bool = False
     arguments_as_json: bool = False
-    no_content: Literal["as given", "empty", "none"] = "as given"
+    no_content: NoContent = "as given"
 
     def of(self, message: Message) -> Message:
         if calls := message.get("tool_calls"):
+            if self.nests_calls:
+                calls = [_nested(call) for call in calls]
             if self.arguments_as_json:
-                message = message | {"tool_calls": [_with_json_arguments(call) for call in calls]}
+                calls = [_with_json_arguments(call) for call in calls]
+            message = message | {"tool_calls": calls}
             if not message.get("content") and self.no_content != "as given":
                 message = message | {"content": "" if self.no_content == "empty" else None}
         if self.content_as_parts and isinstance(message.get("content"), str):
@@ -71,6 +78,10 @@ def compiled(source: str) -> jinja2.Template:
         return _compile_jinja_template(source)
     except TemplateError as error:
         raise BatchError(f"The chat template is no valid Jinja: {error}") from error
+
+
+def _nested(call: Any) -> object:
+    return {"type": "function", "function": call, **call} if isinstance(call, dict) else call
 
 
 def _with_json_arguments(call: Any) -> object:

@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nemo_datastep.errors import BatchError
-from nemo_datastep.transformers.chats.habits import END_OF_THINKING, THINK, Habits, mark
+from nemo_datastep.transformers.chats.habits import END_OF_THINKING, REASONING_TAG, THINK, Habits, mark
 from nemo_datastep.transformers.chats.messages import Message, length_in_common, reasoning_of, with_reasoning
 from nemo_datastep.transformers.chats.rendering import Renderer
 from nemo_datastep.transformers.chats.vocabulary import Vocabulary
 
 _HERE, _CONTENT = mark("here"), mark("content")
 _INLINE_REASONING = re.compile(rf"\s*{THINK}(.*?){END_OF_THINKING}(.*)", re.DOTALL)
-_THINKING_TAGS = re.compile(f"{THINK}|{END_OF_THINKING}")
 _UNFINISHED_TAG = re.compile(r"<[^<>]*$")
 _THINKING_IS_OFF = (
     "The turn has reasoning, and the chat template's generation prompt leaves no room for any. Switch it on by the "
@@ -70,15 +69,15 @@ class TurnWriter:
             return whole[len(prompt) :]
         if not before:
             raise BatchError(_NOT_LOCATED)
-        # The template writes the history in another way once the reply is there, or its generation prompt has
-        # something that a reply in a chat lacks. So compare only what follows the message before.
+        # The whole does not go on from the prompt, so compare only what follows the message before.
         marked = [*before[:-1], before[-1] | {"content": (before[-1].get("content") or "") + _HERE}]
         _, is_in_prompt, prompts_end = self._prompt(marked).rpartition(_HERE)
         _, is_in_whole, wholes_end = self.render([*marked, message]).rpartition(_HERE)
         if not is_in_prompt or not is_in_whole:
             raise BatchError(_NOT_LOCATED)
-        if wholes_end.startswith(prompts_end):
+        if wholes_end.startswith(prompts_end):  # Only the history differs: Mistral has moved the system prompt.
             return wholes_end[len(prompts_end) :]
+        # The prompt ends with something that a written reply lacks: R1's <think>, or Gemma 4's empty reasoning.
         header = _UNFINISHED_TAG.sub("", prompts_end[: length_in_common(prompts_end, wholes_end)])
         reply = wholes_end[len(header) :]
         if not self._opens_reasoning(prompt):
@@ -86,9 +85,9 @@ class TurnWriter:
         return reply
 
     def _reply_as_written(self, before: list[Message], message: Message, prompt: str) -> str:
-        """Some templates drop the reasoning from a content in every turn, as it is of no use in a history."""
+        """Some templates, such as R1's, drop the reasoning from a content in every turn, even the last."""
         content = message["content"]
-        if END_OF_THINKING not in content:
+        if not REASONING_TAG.search(content):
             raise BatchError("The chat template leaves out or changes a part of the turn's content.")
         if prompt.rstrip().endswith(END_OF_THINKING):
             raise BatchError(_THINKING_IS_OFF)
@@ -101,7 +100,7 @@ class TurnWriter:
     def _inside_open_reasoning(self, reply: str) -> str:
         """The reply must not open it again, and must close it, or its answer would be taken for reasoning."""
         opening, closing = self.habits.opening, self.habits.closing
-        # The template may have closed it before a content that brings its own.
+        # DeepSeek V3.1 closes it before every content, also one that brings its own.
         beginning = reply.lstrip().removeprefix(closing.strip()).lstrip()
         if beginning.startswith(opening):
             reply = beginning.removeprefix(opening).lstrip("\n")
@@ -111,15 +110,14 @@ class TurnWriter:
         stop = self.habits.stop
         if stop is None:
             next_role = self.habits.next_role["tool" if message.get("tool_calls") else "user"]
-            if next_role is None:
-                raise BatchError(_NEVER_STOPS)
-            return reply + next_role
-        if stop in reply:
+            if next_role is not None:
+                return reply + next_role
+        elif stop in reply:
             own, _, rest = reply.partition(stop)
             if stop in rest:
                 raise BatchError(f"The chat template writes {stop} inside the turn, where a model would stop.")
             return own + stop
-        # A turn that calls a tool may have a stop of its own.
+        # A turn that calls a tool may have a stop of its own, such as gpt-oss's <|call|>.
         reply = reply.rstrip()
         if not reply.endswith((*self.habits.end_tags, *self.vocabulary.special)):
             raise BatchError(_NEVER_STOPS)
@@ -139,13 +137,13 @@ def _is_in(content: str, reply: str) -> bool:
     if content.strip() in reply:
         return True
     squeezed = "".join(reply.split())
-    return all("".join(part.split()) in squeezed for part in _THINKING_TAGS.split(content))
+    return all("".join(part.split()) in squeezed for part in REASONING_TAG.split(content))
 
 
 def _check_begins_with_the_answer(reply: str, message: Message) -> None:
     """The prompt holds something in place of reasoning, such as an empty pair of tags."""
     content = (message.get("content") or "").strip()
-    if reasoning_of(message) or (END_OF_THINKING in content and content not in reply):
+    if reasoning_of(message) or (REASONING_TAG.search(content) and content not in reply):
         raise BatchError(_THINKING_IS_OFF)
     if not message.get("tool_calls") and not reply.lstrip().startswith(content):
         raise BatchError(_NOT_LOCATED)

@@ -18,10 +18,26 @@ FORMS = (
     f"'text' or '{names.HUGGING_FACE_IDS}'"
 )
 _CHAT_KEYS = ("messages", "conversations", "conversation")
-_ONLY_FOR_CHATS = ("system", "tools", "functions", "chat_template_kwargs", "enable_thinking", "history")
+_QUESTION_KEYS = ("question", "query", "input", "context")
+_ANSWER_KEYS = ("response", "output", "answer")
+_ONLY_FOR_CHATS = (
+    "system",
+    "system_prompt",
+    "tools",
+    "functions",
+    "chat_template_kwargs",
+    "enable_thinking",
+    "history",
+)
 _FILTER = "Filter by that column, or drop it."
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "observation": "tool",
+    "function_response": "tool",
+}
 
 
 @dataclass(frozen=True)
@@ -64,7 +80,7 @@ def form_of(value: object) -> ChatLine | TextLine | IdsLine | PairLine:
     if "completion" in line:
         return _answered(line, _prompt(line), "completion")
     if (chat_key := _chat_key(line)) is not None:
-        return _answered(line, line.get("prompt") or None, chat_key)
+        return _whole_chat(line, chat_key)
     if "instruction" in line and "output" in line:
         return _chat_line(line, [*_alpaca_prompt(line), {"role": "assistant", "content": line["output"]}])
     if isinstance(line.get("text"), str) and line["text"]:
@@ -74,7 +90,7 @@ def form_of(value: object) -> ChatLine | TextLine | IdsLine | PairLine:
 
 def _refuse_what_would_be_ignored(line: Line) -> None:
     if line.get("label", True) is not True:
-        raise BatchError(f"It has the 'label' {line['label']!r}, and would be trained as a good example. {_FILTER}")
+        raise BatchError(f"It has the 'label' {line['label']!r}, which training would ignore. {_FILTER}")
     for key in ("train", "weight"):
         if line.get(key, 1) != 1:
             raise BatchError(f"It has '{key}': {line[key]!r}, and all lines count alike. {_FILTER}")
@@ -115,8 +131,12 @@ def _pair(line: Line) -> PairLine:
     if line.get("messages") == line["chosen"]:  # Some datasets repeat it there, for supervised training.
         line = {key: value for key, value in line.items() if key != "messages"}
     prompt = _prompt(line, is_needed=False)
+    if prompt is None:
+        _refuse_unless_repeated(line, _QUESTION_KEYS, line["chosen"], "Rename it to 'prompt'.")
     chosen, rejected = (_answered(line, prompt, side) for side in ("chosen", "rejected"))
     if isinstance(chosen, ChatLine) and isinstance(rejected, ChatLine):
+        if all(message.get("role") in ("system", "assistant") for message in chosen.messages):
+            raise BatchError("'chosen' has no question, and there is no 'prompt'. Give it that name.")
         shared = length_in_common(chosen.messages[:-1], rejected.messages[:-1])
         return PairLine(*(ChatLine(_untrained(side.messages, shared), side.options) for side in (chosen, rejected)))
     if not (isinstance(chosen, TextLine) and isinstance(rejected, TextLine)):
@@ -143,6 +163,7 @@ def _prompt(line: Line, is_needed: bool = True) -> object:
 
 
 def _alpaca_prompt(line: Line) -> Messages:
+    _refuse_unless_repeated(line, ("context",), [line["instruction"], line.get("input")], "Rename it to 'input'.")
     parts = [line["instruction"], line.get("input", "")]
     if not all(isinstance(part, str) for part in parts):
         raise BatchError("'instruction' and 'input' must be strings.")
@@ -154,37 +175,61 @@ def _alpaca_prompt(line: Line) -> Messages:
     return [*messages, {"role": "user", "content": "\n\n".join(part for part in parts if part)}]
 
 
+def _whole_chat(line: Line, key: str) -> ChatLine:
+    messages = _as_messages(line[key], key)
+    if messages and messages[-1].get("role") != "assistant":
+        _refuse_unless_repeated(line, _ANSWER_KEYS, messages, "Rename it to 'completion'.")
+    if line.get("prompt"):
+        messages = _untrained(messages, _end_of_the_prompt(_as_question(line["prompt"]), messages, key))
+    return _chat_line(line, messages)
+
+
 def _answered(line: Line, prompt: object, key: str) -> ChatLine | TextLine:
-    """`line[key]` after the prompt, of which nothing is trained. Two strings are plain text, and all else is a chat."""
-    answer = line[key]
-    if isinstance(answer, str) and key not in _CHAT_KEYS and (prompt is None or isinstance(prompt, str)):
-        return _text_line(line, prompt or "", answer)
-    if key not in _CHAT_KEYS and isinstance(answer, (str, dict)):
-        answer = [{"role": "assistant", "content": answer} if isinstance(answer, str) else answer]
-    answer = _as_messages(answer, key)
-    if prompt is None:
-        return _chat_line(line, answer)
-    asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _as_messages(prompt, "prompt")
-    if answer and answer[0].get("role") == "assistant" and key not in _CHAT_KEYS:
-        return _chat_line(line, _untrained(asked, len(asked)) + answer)
-    return _chat_line(line, _untrained(answer, _end_of_the_prompt(asked, answer, key)))
+    """A completion, or one side of a pair, after its prompt. Two strings are plain text, and all else is a chat."""
+    given = line[key]
+    if isinstance(given, str) and (prompt is None or isinstance(prompt, str)):
+        return _text_line(line, prompt or "", given)
+    if isinstance(given, str):
+        given = {"role": "assistant", "content": given}
+    answer = _as_messages([given] if isinstance(given, dict) else given, key)
+    question = [] if prompt is None else _as_question(prompt)
+    if answer and answer[0].get("role") == "assistant":
+        return _chat_line(line, _untrained(question, len(question)) + answer)
+    return _chat_line(line, _untrained(answer, _end_of_the_prompt(question, answer, key)))
+
+
+def _as_question(prompt: object) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else _as_messages(prompt, "prompt")
+
+
+def _refuse_unless_repeated(line: Line, keys: tuple[str, ...], used: object, fix: str) -> None:
+    """Those columns hold a part of the sample by their names, so they must not be left out."""
+    for key in filter(line.get, keys):
+        if json.dumps(line[key], default=str)[1:-1] not in json.dumps(used, default=str):
+            raise BatchError(f"Its '{key}' would be left out. {fix}")
 
 
 def _end_of_the_prompt(prompt: Messages, chat: Messages, key: str) -> int:
     """In a chat that repeats its prompt, perhaps after other messages such as the system's."""
-    wanted = [(message.get("role"), message.get("content")) for message in prompt]
-    found = [(message.get("role"), message.get("content")) for message in chat]
+    wanted = list(map(_gist, prompt))
+    found = list(map(_gist, chat))
     for start in range(len(found)):
         if found[start : start + len(wanted)] == wanted:
             return start + len(wanted)
     raise BatchError(f"'{key}' neither answers its 'prompt' nor repeats it. Drop 'prompt' to train on all of the chat.")
 
 
+def _gist(message: Line) -> tuple[object, str]:
+    return message.get("role"), str(message.get("content")).strip()
+
+
 def _chat_line(line: Line, messages: Messages) -> ChatLine:
-    if system := line.get("system"):
+    if system := line.get("system") or line.get("system_prompt"):
+        if not isinstance(system, str):
+            raise BatchError(f"Its 'system' is {system!r:.40}, which is no string.")
         if not messages or messages[0].get("role") != "system":
             messages = [{"role": "system", "content": system}, *messages]
-        elif messages[0].get("content") != system:
+        elif _gist(messages[0]) != ("system", system.strip()):
             raise BatchError("It has a 'system' beside another system message. Give one.")
     options = _decoded(line, "chat_template_kwargs", dict)
     if "chat_template" in options:
@@ -194,6 +239,8 @@ def _chat_line(line: Line, messages: Messages) -> ChatLine:
     functions = [{"type": "function", "function": function} for function in _decoded(line, "functions", list)]
     if tools := _decoded(line, "tools", list) + functions:
         options = options | {"tools": tools}
+    if isinstance(documents := line.get("documents"), list) and documents and isinstance(documents[0], dict):
+        options = options | {"documents": documents}
     return ChatLine(messages, options)
 
 
@@ -210,6 +257,8 @@ def _decoded(line: Line, key: str, *kinds: type) -> Any:
 
 
 def _as_messages(given: object, key: str) -> Messages:
+    if isinstance(given, str) and given.startswith("["):
+        given = _decoded({key: given}, key, list)
     if not isinstance(given, list) or not all(isinstance(message, dict) for message in given):
         raise BatchError(f"'{key}' must be a list of messages, each a dict with 'role' and 'content'.")
     return [_from_sharegpt(message) if "from" in message and "role" not in message else message for message in given]

@@ -15,6 +15,7 @@ from nemo_datastep.errors import BatchError
 from nemo_datastep.packing.items import Kind
 from nemo_datastep.step import names
 from nemo_datastep.step.field import IGNORE_INDEX
+from nemo_datastep.transformers.chats.messages import length_in_common
 from nemo_datastep.transformers.chats.tokenizing import GENERATION_CONFIG, ChatTokenizer, Sample, labelled
 from nemo_datastep.transformers.reading import forms
 from nemo_datastep.transformers.reading.cache import Item
@@ -36,7 +37,7 @@ class LineTokenizer:
     def item_of(self, line: object) -> Item:
         form = forms.form_of(line)
         if isinstance(form, forms.PairLine):
-            kind, samples = Kind.GROUP, [self._side(form.chosen, "chosen"), self._side(form.rejected, "rejected")]
+            kind, samples = Kind.GROUP, self._pair(form)
         elif isinstance(form, forms.IdsLine):
             kind, samples = Kind.SAMPLE, [_given_ids(form)]
         else:
@@ -44,6 +45,21 @@ class LineTokenizer:
             kind = Kind.CHAT if len(samples) > 1 else Kind.SAMPLE
         ids = [self._as_array(sample, _IDS) for sample in samples]
         return Item(kind, ids, [self._as_array(sample, "labels") for sample in samples])
+
+    def _pair(self, form: forms.PairLine) -> list[Sample]:
+        sides = [self._side(form.chosen, "chosen"), self._side(form.rejected, "rejected")]
+        if isinstance(form.chosen, forms.ChatLine) or form.chosen.prompt:
+            return sides
+        # Two texts without a prompt, which is then what both begin with.
+        shared = length_in_common(*(side[_IDS][:-1] for side in sides))
+        return [labelled(side[_IDS], [(shared, len(side[_IDS]))]) for side in sides]
+
+    def _check_options_are_read(self, options: Mapping[str, object]) -> None:
+        """Those of a line that hold text. A switch that the template lacks loses nothing."""
+        template = self._template_options.get("chat_template") or self._chats.tokenizer.chat_template
+        for name, value in options.items():
+            if value and not isinstance(value, (bool, int)) and template and name not in str(template):
+                raise BatchError(f"The chat template leaves out the '{name}'. Use one that reads it, or drop it.")
 
     def _side(self, form: forms.ChatLine | forms.TextLine, name: str) -> Sample:
         try:
@@ -59,6 +75,7 @@ class LineTokenizer:
 
     def _samples(self, form: forms.ChatLine | forms.TextLine) -> list[Sample]:
         if isinstance(form, forms.ChatLine):
+            self._check_options_are_read(form.options)
             return list(self._chats.samples(form.messages, {**self._template_options, **form.options}))
         return [self._text_sample(form)]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import json
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -55,6 +56,13 @@ class Table:
         return records.of_dataset(self.dataset)
 
     def digest(self) -> str:
+        import xxhash
+
+        if self.dataset.format["type"] == "custom":  # A transform may give anything, whatever its fingerprint.
+            digest = xxhash.xxh3_128()
+            for row in self.dataset:
+                digest.update(json.dumps(row, default=str).encode())
+            return digest.hexdigest()
         return self.dataset._fingerprint  # `datasets` keys its own caches by this, and has no public name for it.
 
 
