@@ -269,3 +269,8 @@ def test_calls_in_other_layouts_are_written_or_refused():
     for function in ({"arguments": {}}, {"name": "f", "parameters": {"city": "Rome"}}):
         with pytest.raises(BatchError, match="has a tool call that is not"):
             spans("qwen3_6", [user("a"), assistant("", tool_calls=[{"function": function}])])
+
+
+def test_reasoning_is_trained_even_if_the_answer_repeats_it():
+    (reply,) = spans("deepseek_r1_distill", [user("a"), assistant("<think>42</think>42")])[0]
+    assert reply.startswith("42</think>42")

@@ -195,6 +195,6 @@ def _end_ids_of_the_model(name_or_folder: str) -> list[int]:
     try:
         path = cached_file(name_or_folder, GENERATION_CONFIG, local_files_only=True)
         given = json.loads(Path(path or "").read_bytes()).get("eos_token_id")
-    except (OSError, ValueError):  # There is none that generation could read either.
+    except (OSError, ValueError, AttributeError):  # There is none that generation could read either.
         return []
     return given if isinstance(given, list) else [given]

@@ -136,8 +136,12 @@ def _is_in(content: str, reply: str) -> bool:
     """Templates may change the white space, also around reasoning."""
     if content.strip() in reply:
         return True
-    squeezed = "".join(reply.split())
-    return all("".join(part.split()) in squeezed for part in REASONING_TAG.split(content))
+    rest = "".join(reply.split())
+    for part in filter(str.strip, REASONING_TAG.split(content)):
+        _, found, rest = rest.partition("".join(part.split()))
+        if not found:
+            return False
+    return True
 
 
 def _check_begins_with_the_answer(reply: str, message: Message) -> None:

@@ -14,7 +14,6 @@ import numpy as np
 
 from nemo_datastep.feed.world import heartbeat
 from nemo_datastep.packing.items import Kind, checksum_of_item, checksum_of_tokens
-from nemo_datastep.step.field import IGNORE_INDEX
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -28,6 +27,7 @@ class Item(NamedTuple):
     kind: Kind
     ids: list[np.ndarray]
     labels: list[np.ndarray]
+    has_target: bool
 
 
 class Place(NamedTuple):
@@ -49,13 +49,15 @@ def as_batch(items: Sequence[Item], places: Sequence[Place]) -> pa.RecordBatch:
     """A row for each item, with the tokens of its samples end to end."""
     import pyarrow as pa
 
+    lengths = [[len(ids) for ids in item.ids] for item in items]
+    starts = pa.array(np.cumsum([0, *map(sum, lengths)]), pa.int32())
     columns = {
-        "ids": pa.array([np.concatenate(item.ids) for item in items], pa.list_(pa.int32())),
-        "labels": pa.array([np.concatenate(item.labels) for item in items], pa.list_(pa.int32())),
-        "lengths": pa.array([[len(ids) for ids in item.ids] for item in items], pa.list_(pa.int32())),
+        "ids": pa.ListArray.from_arrays(starts, np.concatenate([ids for item in items for ids in item.ids])),
+        "labels": pa.ListArray.from_arrays(starts, np.concatenate([one for item in items for one in item.labels])),
+        "lengths": pa.array(lengths, pa.list_(pa.int32())),
         "kind": pa.array([int(item.kind) for item in items], pa.int8()),
         "checksum": pa.array([_checksum(item) for item in items], pa.uint32()),
-        "has_target": pa.array([any((one[1:] != IGNORE_INDEX).any() for one in item.labels) for item in items]),
+        "has_target": pa.array([item.has_target for item in items]),
         "part": pa.array([place.part for place in places], pa.int32()),
         "unit": pa.array([place.unit for place in places], pa.string()),
         "number": pa.array([place.number for place in places], pa.int64()),

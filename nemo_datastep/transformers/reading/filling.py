@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -105,6 +106,7 @@ def _results(worker: _Worker, chunks: Iterator[_Chunk]) -> Iterator[pa.RecordBat
         sampler=rest,
         num_workers=cores,
         collate_fn=as_is,
+        worker_init_fn=lambda _: gc.freeze(),  # Or each collection would walk, and so copy, all that was inherited.
         multiprocessing_context="fork",  # Any other way would run the user's script again.
         generator=torch.Generator(),  # Or a first read would draw from the global one, and a second would not.
     )

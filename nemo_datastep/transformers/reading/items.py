@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,8 +43,14 @@ class LineTokenizer:
         else:
             samples = self._samples(form)
             kind = Kind.CHAT if len(samples) > 1 else Kind.SAMPLE
-        ids = [self._as_array(sample, _IDS) for sample in samples]
-        return Item(kind, ids, [self._as_array(sample, "labels") for sample in samples])
+        for sample in samples:
+            self._check_in_vocabulary(_IDS, sample[_IDS])
+        if isinstance(form, forms.IdsLine):  # All other labels are copies of ids.
+            self._check_in_vocabulary("labels", set(samples[0]["labels"]) - {IGNORE_INDEX})
+        ids = [_as_array(sample[_IDS]) for sample in samples]
+        labels = [_as_array(sample["labels"]) for sample in samples]
+        has_target = any(label != IGNORE_INDEX for label in reversed(samples[0]["labels"][1:]))
+        return Item(kind, ids, labels, has_target)
 
     def _pair(self, form: forms.PairLine) -> list[Sample]:
         sides = [self._side(form.chosen, "chosen"), self._side(form.rejected, "rejected")]
@@ -112,17 +118,14 @@ class LineTokenizer:
     def _chats(self) -> ChatTokenizer:
         return ChatTokenizer(_load_tokenizer(self._model))
 
-    def _as_array(self, sample: Sample, key: str) -> np.ndarray:
-        try:
-            values = np.frombuffer(array.array("i", sample[key]), dtype=np.int32)
-        except OverflowError:
-            raise BatchError(f"'{key}' holds a number that is too large for a token id.") from None
-        is_token = (values >= 0) & (values < self._vocab_size)
-        is_allowed = is_token | (values == IGNORE_INDEX) if key == "labels" else is_token
-        if not is_allowed.all():
-            value = values[is_allowed.argmin()]
-            raise BatchError(f"'{key}' holds {value}, which is no token id of a vocabulary of {self._vocab_size}.")
-        return values
+    def _check_in_vocabulary(self, key: str, values: Collection[int]) -> None:
+        for value in (min(values), max(values)) if values else ():
+            if not 0 <= value < self._vocab_size:
+                raise BatchError(f"'{key}' holds {value}, which is no token id of a vocabulary of {self._vocab_size}.")
+
+
+def _as_array(values: list[int]) -> np.ndarray:
+    return np.frombuffer(array.array("i", values), dtype=np.int32)
 
 
 def _given_ids(form: forms.IdsLine) -> Sample:

@@ -71,7 +71,8 @@ def value_of(record: Record) -> object:
         raise BatchError(f"It is no JSON: {problem}. The file needs one whole object a line, or one array.") from error
     except RecursionError:
         raise BatchError(_TOO_DEEP) from None
-    _size_of(value)
+    if record.value.count("{") + record.value.count("[") > MOST_LEVELS:
+        _size_of(value)  # It refuses one that is too deep.
     return value
 
 
