@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
@@ -65,6 +66,7 @@ class Renderer:
             raise BatchError(f"The chat template cannot write this chat: {error}") from error
 
 
+@functools.lru_cache(maxsize=16)
 def compiled(source: str) -> jinja2.Template:
     """In transformers' own sandbox.
 
@@ -75,9 +77,25 @@ def compiled(source: str) -> jinja2.Template:
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     try:
-        return _compile_jinja_template(source)
+        sandbox: Any = _compile_jinja_template(source).environment.overlay()
     except TemplateError as error:
         raise BatchError(f"The chat template is no valid Jinja: {error}") from error
+    sandbox.getattr = _with_shortcuts(sandbox.getattr)
+    return sandbox.from_string(source)
+
+
+def _with_shortcuts(look_up: Callable[[object, str], object]) -> Callable[[object, str], object]:
+    """The sandbox's checks take half of a render, and most are of these few harmless attributes."""
+    from jinja2.runtime import LoopContext
+
+    def quick_look_up(owner: Any, name: str) -> object:
+        if type(owner) is LoopContext and name in ("first", "last", "index", "index0"):
+            return getattr(owner, name)
+        if type(owner) is dict and name in ("role", "content") and name in owner:
+            return owner[name]
+        return look_up(owner, name)
+
+    return quick_look_up
 
 
 def _nested(call: Any) -> object:
