@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from nemo_datastep.errors import BatchError
+from nemo_datastep.step import names
 
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "observation", "environment")
 # Templates differ in which of these they read, so a message gets its reasoning under all of them.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_TRAINING_SWITCHES = ("weight", "train", "training", "loss", "loss_mask")
+_TRAINING_SWITCHES = ("weight", "train", "training", "loss", names.WEIGHTS)
 _UNSUPPORTED_KEYS = ("train_detail", "mask", "masked", "audio", "refusal")
 # Some templates read these, and write what they hold.
 FURTHER_KEYS = ("function_calls", "functions", "tools", "tool_plan", "tool_responses")
