@@ -23,7 +23,7 @@ from nemo_datastep.transformers.chats.messages import (
     with_reasoning,
 )
 from nemo_datastep.transformers.chats.rendering import Dialect, NoContent
-from nemo_datastep.transformers.chats.turns import TurnWriter
+from nemo_datastep.transformers.chats.turns import Turn, TurnWriter
 
 _DATA_OPTIONS = ("tools", "documents")
 _FIXES = {
@@ -121,26 +121,46 @@ def _shape(message: Message) -> Hashable:
 
 def _losses(messages: list[Message], new: int, writer: TurnWriter) -> list[_Loss]:
     """Among the last `new` messages, of which the very last is the turn."""
-    marked, marks = zip(*(_marked(message, number) for number, message in enumerate(messages)), strict=True)
-    turn = writer.write(list(marked))
+    with_marks = [_marked(message, number) for number, message in enumerate(messages)]
+    marked = [message for message, _ in with_marks]
+    turn = writer.write(marked)
+    last = len(marked) - 1
     losses = []
-    for back in reversed(range(new)):
-        text = turn.prompt if back else turn.reply
-        for own_mark, field in marks[-1 - back].items():
-            if back and field == "reasoning" and messages[-1 - back]["role"] == "assistant":
-                continue  # That of an earlier turn is the template's to drop.
-            # A template that expects a string of JSON prints a dict as Python does.
-            if own_mark not in text or str(_marked_arguments(own_mark)) in text:
-                losses.append(_Loss(back, field))
-        at = len(marked) - 1 - back
-        for key in filter(marked[at].get, FURTHER_KEYS):
-            without = {name: value for name, value in marked[at].items() if name != key}
-            if writer.write([*marked[:at], without, *marked[at + 1 :]]) == turn:
-                losses.append(_Loss(back, f"'{key}'"))
-    for function in filter(None, map(function_of, marked[-1].get("tool_calls", ()))):
-        if function["name"] not in turn.reply:
+    for at in range(len(marked) - new, len(marked)):
+        message, marks = with_marks[at]
+        is_the_turn = at == last
+        fields = _fields_missing_from(turn.reply if is_the_turn else turn.prompt, marks)
+        if not is_the_turn and message["role"] == "assistant":
+            # The reasoning of an earlier turn is the template's to drop.
+            fields = [field for field in fields if field != "reasoning"]
+        fields += _keys_without_effect(marked, at, turn, writer)
+        losses += [_Loss(last - at, field) for field in fields]
+    for call in marked[last].get("tool_calls", ()):
+        function = function_of(call)
+        if function and function["name"] not in turn.reply:
             losses.append(_Loss(0, "tool's name"))
     return losses
+
+
+def _fields_missing_from(text: str, marks: dict[str, str]) -> list[str]:
+    missing = []
+    for own_mark, field in marks.items():
+        # A template that expects a string of JSON prints a dict as Python does.
+        is_misprinted = str(_marked_arguments(own_mark)) in text
+        if own_mark not in text or is_misprinted:
+            missing.append(field)
+    return missing
+
+
+def _keys_without_effect(messages: list[Message], at: int, turn: Turn, writer: TurnWriter) -> list[str]:
+    """The further keys of one message without which the turn is written just the same."""
+    message = messages[at]
+    unread = []
+    for key in filter(message.get, FURTHER_KEYS):
+        without = {name: value for name, value in message.items() if name != key}
+        if writer.write([*messages[:at], without, *messages[at + 1 :]]) == turn:
+            unread.append(f"'{key}'")
+    return unread
 
 
 def _marked(message: Message, number: int) -> tuple[Message, dict[str, str]]:

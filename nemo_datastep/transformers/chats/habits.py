@@ -57,13 +57,20 @@ def learn(render: Renderer, vocabulary: Vocabulary, end_tags: Collection[str]) -
     as_last = render([_QUESTION, _ANSWER])
     in_history = render([_QUESTION, _ANSWER, _NEXT_QUESTION], generation_prompt=True)
     prompt = render([_QUESTION], generation_prompt=True)
-    heeds_the_flag = prompt != render([_QUESTION])
+    after_the_last_answer = _after(_ANSWERED, as_last)
+    after_an_earlier_answer = _after(_ANSWERED, in_history)
+
     # A template that ignores `add_generation_prompt` may write that prompt after every chat, also after an answer.
-    header_tags = [] if heeds_the_flag else vocabulary.tags_in(_after(_ASKED, prompt))[1:]
-    stop = _stop(_after(_ANSWERED, as_last), _after(_ANSWERED, in_history), vocabulary, end_tags, header_tags)
+    heeds_the_flag = prompt != render([_QUESTION])
+    tags_after_the_question = vocabulary.tags_in(_after(_ASKED, prompt))
+    header_tags = [] if heeds_the_flag else tags_after_the_question[1:]  # The first closes the question.
+    stop = _stop(after_the_last_answer, after_an_earlier_answer, vocabulary, end_tags, header_tags)
     has_prompt = heeds_the_flag or _is_prompt_enough(prompt, as_last, in_history, {*end_tags, stop or ""})
-    written_between = vocabulary.tags_in(_after(_ASKED, as_last) + _after(_ASKED, in_history))
-    control_tags = {tag for tag in (*vocabulary.special, *written_between) if not REASONING_TAG.fullmatch(tag)}
+
+    between_messages = vocabulary.tags_in(_after(_ASKED, as_last) + _after(_ASKED, in_history))
+    candidates = {*vocabulary.special, *between_messages}
+    control_tags = {tag for tag in candidates if not REASONING_TAG.fullmatch(tag)}
+
     delimiters = _around_reasoning(render)
     opening, closing = delimiters or _opened_by(prompt)
     return Habits(

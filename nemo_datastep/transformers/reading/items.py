@@ -97,11 +97,15 @@ class LineTokenizer:
             ids = start + vocabulary.ids(text.removeprefix(start_text)) + end
             return {_IDS: ids, "labels": ids}
         prompt = form.prompt.removeprefix(start_text)
-        prompt_ids, together = vocabulary.ids(prompt), vocabulary.ids(prompt + text)
-        has_merged = together[: len(prompt_ids)] != prompt_ids
-        reply = vocabulary.continuation(text) if has_merged else together[len(prompt_ids) :]
-        ids = start + prompt_ids + reply + end
-        return labelled(ids, [(len(start) + len(prompt_ids), len(ids))])
+        prompt_ids = vocabulary.ids(prompt)
+        together = vocabulary.ids(prompt + text)
+        if together[: len(prompt_ids)] == prompt_ids:
+            reply = together[len(prompt_ids) :]
+        else:  # The reply's beginning has merged with the prompt's end, which generation cannot do.
+            reply = vocabulary.continuation(text)
+        context = start + prompt_ids
+        ids = context + reply + end
+        return labelled(ids, [(len(context), len(ids))])
 
     @functools.cached_property
     def _around_a_text(self) -> tuple[list[int], list[int]]:
