@@ -19,7 +19,7 @@ from nemo_datastep.feed.source import Shard
 from nemo_datastep.feed.staged import StagedLoader
 from nemo_datastep.feed.steps import TrainStep
 from nemo_datastep.feed.world import World
-from nemo_datastep.lightning.internals import counters
+from nemo_datastep.lightning.internals import counters, setting_up
 from nemo_datastep.lightning.loader import Progress, TrainLoader, training_feed
 
 log = logging.getLogger("nemo_datastep")
@@ -47,8 +47,24 @@ def resume_progress(checkpoint: Checkpoint, dp_rank: int, resume_data: bool) -> 
     return progress
 
 
-def for_any_data(at: Progress) -> Progress:
-    return at if at.feed is None else replace(at, feed=current(at.feed) | {"fingerprints": {}})
+def at_the_start(resumed: Progress | None, loader: Loader, checks_same_data: bool, trainer: pl.Trainer) -> Progress:
+    """For a run's first loader: where its checkpoint stood, or else the beginning of the epoch."""
+    at = resumed or Progress(trainer.global_step, trainer.current_epoch)
+    is_staged = isinstance(loader, StagedLoader)
+    brings_new_data = not is_staged and not at.steps_in_epoch and setting_up.reloads_at(trainer, at.epoch)
+    takes_any_data = brings_new_data or not checks_same_data
+    if takes_any_data and at.feed is not None:
+        return replace(at, feed=current(at.feed) | {"fingerprints": {}})
+    return at
+
+
+def after_reloading(before: TrainLoader, loader: Loader, trainer: pl.Trainer) -> Progress:
+    """For a loader that takes the place of another within one run."""
+    if not before.is_used:  # `estimated_stepping_batches` has built it early.
+        return before.progress
+    # This is `reload_dataloaders_every_n_epochs`, across which only stages go on.
+    feed = before.progress.feed if isinstance(loader, StagedLoader) else None
+    return Progress(before.progress.step, trainer.current_epoch, feed=feed)
 
 
 def with_the_data_as_it_is_now(at: Progress, feed: Feed) -> Progress:

@@ -217,7 +217,12 @@ class StepStrategy(SavingStrategy):
         if going_on is not None:
             at, feed, unread = going_on
         else:
-            at, unread = self._progress_at_start(dataloader), []
+            unread = []
+            if self.train_loader is None:
+                at = resuming.at_the_start(self._resumed, dataloader, self.checks.same_data, trainer)
+            else:
+                self.train_loader.close()
+                at = resuming.after_reloading(self.train_loader, dataloader, trainer)
             with world.together():
                 feed = training_feed(dataloader, at, shard, self.microbatches)
         ramp = Ramp(self.microbatches)
@@ -226,20 +231,6 @@ class StepStrategy(SavingStrategy):
         self.train_loader = TrainLoader(dataloader, reader, world, trainer, at)
         self._active.callback(self.train_loader.close)
         return self.train_loader
-
-    def _progress_at_start(self, dataloader: Loader) -> Progress:
-        trainer, before = self._module.trainer, self.train_loader
-        if before is None:
-            at = self._resumed or Progress(trainer.global_step, trainer.current_epoch)
-            is_staged = isinstance(dataloader, StagedLoader)
-            brings_new_data = not is_staged and not at.steps_in_epoch and setting_up.reloads_at(trainer, at.epoch)
-            return resuming.for_any_data(at) if brings_new_data or not self.checks.same_data else at
-        before.close()
-        if not before.is_used:  # estimated_stepping_batches built it early
-            return before.progress
-        # reload_dataloaders_every_n_epochs; only stages go on across it
-        feed = before.progress.feed if isinstance(dataloader, StagedLoader) else None
-        return Progress(before.progress.step, trainer.current_epoch, feed=feed)
 
     def _training_loader(self) -> TrainLoader:
         if not isinstance(loader := self._module.trainer.train_dataloader, TrainLoader):

@@ -61,7 +61,7 @@ class Dialects:
     def writer_for(self, chat: Chat, writer: TurnWriter) -> TurnWriter:
         self._check_options_are_written(writer)
         refusals = []
-        for dialect in _candidates(chat, writer.habits.content_as_parts):
+        for dialect in _candidates(chat, writer.render.dialect.content_as_parts):
             candidate = writer if dialect == writer.render.dialect else writer.with_render(dialect=dialect)
             refusal = self._refusal(chat, candidate)
             if refusal is None:

@@ -41,7 +41,6 @@ class Habits:
     control_tags: those that give a chat its structure, and so stay text inside a message.
     """
 
-    content_as_parts: bool
     has_prompt: bool
     stop: str | None
     next_role: dict[str, str | None]
@@ -53,7 +52,6 @@ class Habits:
 
 
 def learn(render: Renderer, vocabulary: Vocabulary, end_tags: Collection[str]) -> Habits:
-    render = _in_a_form_that_it_writes(render)
     as_last = render([_QUESTION, _ANSWER])
     in_history = render([_QUESTION, _ANSWER, _NEXT_QUESTION], generation_prompt=True)
     prompt = render([_QUESTION], generation_prompt=True)
@@ -74,7 +72,6 @@ def learn(render: Renderer, vocabulary: Vocabulary, end_tags: Collection[str]) -
     delimiters = _around_reasoning(render)
     opening, closing = delimiters or _opened_by(prompt)
     return Habits(
-        content_as_parts=render.dialect.content_as_parts,
         has_prompt=has_prompt,
         stop=stop,
         next_role={role: _next_role(render, role, as_last, vocabulary) for role in ("user", "tool") if stop is None},
@@ -90,7 +87,7 @@ def _after(found: str, text: str) -> str:
     return text.rpartition(found)[2]
 
 
-def _in_a_form_that_it_writes(render: Renderer) -> Renderer:
+def in_a_form_that_it_writes(render: Renderer) -> Renderer:
     """Templates of models that also see images want content as a list of parts, and lose a string."""
     errors = []
     for as_parts in (False, True):

@@ -145,26 +145,27 @@ def _tool_calls(calls: object, function_call: object) -> list[object]:
     if function_call and calls:
         raise BatchError("has both 'function_call' and 'tool_calls'. Give all calls as 'tool_calls'.")
     if function_call:
-        calls = [{"type": "function", "function": _decoded(function_call, "a 'function_call'")}]
-    calls = _decoded(calls or [], "'tool_calls'")
+        calls = [{"type": "function", "function": decoded(function_call, "a 'function_call'")}]
+    calls = decoded(calls or [], "'tool_calls'")
     if not isinstance(calls, (list, tuple)):
         raise BatchError("has 'tool_calls' that are no list.")
-    decoded = []
+    checked = []
     for call in calls:
         function = function_of(call)
         if not isinstance(call, dict):  # Some templates take a call as its finished text.
-            decoded.append(call)
+            checked.append(call)
             continue
         if function is None or not function.get("name") or "parameters" in function:
             raise BatchError('has a tool call that is not {"function": {"name": ..., "arguments": ...}}.')
         arguments = function.get("arguments")
         if arguments is None or isinstance(arguments, str):
-            call = with_arguments(call, _decoded((arguments or "").strip() or "{}", "tool arguments"))
-        decoded.append(call)
-    return decoded
+            call = with_arguments(call, decoded((arguments or "").strip() or "{}", "tool arguments"))
+        checked.append(call)
+    return checked
 
 
-def _decoded(value: object, what: str) -> Any:
+def decoded(value: object, what: str) -> Any:
+    """Files often hold an object as a string of JSON. The error goes on from "Message 3" or "It"."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:

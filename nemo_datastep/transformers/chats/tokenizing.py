@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -133,9 +133,8 @@ class ChatTokenizer:
                 "strftime_now": rendering.FIXED_DATE.strftime,
                 **settings,
             }
-            render = rendering.Renderer(template, variables)
+            render = habits.in_a_form_that_it_writes(rendering.Renderer(template, variables))
             known = habits.learn(render, self.vocabulary, self._end_tags)
-            render = replace(render, dialect=rendering.Dialect(known.content_as_parts))
             if len(self._learned) >= _MOST_OPTIONS_KEPT:
                 self._learned.clear()
             self._learned[key] = _Learned(TurnWriter(render, known, self.vocabulary), Dialects())

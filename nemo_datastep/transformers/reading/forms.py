@@ -8,7 +8,7 @@ from typing import Any
 
 from nemo_datastep.errors import BatchError
 from nemo_datastep.step import names
-from nemo_datastep.transformers.chats.messages import length_in_common
+from nemo_datastep.transformers.chats.messages import decoded, length_in_common
 
 Line = dict[str, Any]
 Messages = list[dict[str, Any]]
@@ -231,26 +231,25 @@ def _chat_line(line: Line, messages: Messages) -> ChatLine:
             messages = [{"role": "system", "content": system}, *messages]
         elif _gist(messages[0]) != ("system", system.strip()):
             raise BatchError("It has a 'system' beside another system message. Give one.")
-    options = _decoded(line, "chat_template_kwargs", dict)
+    options = _member(line, "chat_template_kwargs", dict)
     if "chat_template" in options:
         raise BatchError("A line cannot bring its own 'chat_template'. Pass it to read_samples.")
     if "enable_thinking" in line:
         options = {"enable_thinking": line["enable_thinking"], **options}
-    functions = [{"type": "function", "function": function} for function in _decoded(line, "functions", list)]
-    if tools := _decoded(line, "tools", list) + functions:
+    functions = [{"type": "function", "function": function} for function in _member(line, "functions", list)]
+    if tools := _member(line, "tools", list) + functions:
         options = options | {"tools": tools}
     if isinstance(documents := line.get("documents"), list) and documents and isinstance(documents[0], dict):
         options = options | {"documents": documents}
     return ChatLine(messages, options)
 
 
-def _decoded(line: Line, key: str, *kinds: type) -> Any:
-    """Files often hold these as a string of JSON."""
-    value = line.get(key) or kinds[0]()
+def _member(line: Line, key: str, *kinds: type) -> Any:
+    """It may be a string of JSON. One that is missing is empty."""
     try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise BatchError(f"'{key}' is a string that is no JSON: {error}.") from error
+        value = decoded(line.get(key) or kinds[0](), f"'{key}'")
+    except BatchError as error:
+        raise BatchError(f"It {error}") from None
     if not isinstance(value, kinds):
         raise BatchError(f"'{key}' must be a {kinds[-1].__name__}.")
     return value
@@ -258,7 +257,7 @@ def _decoded(line: Line, key: str, *kinds: type) -> Any:
 
 def _as_messages(given: object, key: str) -> Messages:
     if isinstance(given, str) and given.startswith("["):
-        given = _decoded({key: given}, key, list)
+        given = _member({key: given}, key, list)
     if not isinstance(given, list) or not all(isinstance(message, dict) for message in given):
         raise BatchError(f"'{key}' must be a list of messages, each a dict with 'role' and 'content'.")
     return [_from_sharegpt(message) if "from" in message and "role" not in message else message for message in given]
@@ -269,7 +268,7 @@ def _from_sharegpt(message: Line) -> Line:
     rest = {key: value for key, value in message.items() if key not in ("from", "value")}
     if speaker != "function_call":
         return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message.get("value"), **rest}
-    called = _decoded(message, "value", list, dict)
+    called = _member(message, "value", list, dict)
     calls = [{"type": "function", "function": one} for one in (called if isinstance(called, list) else [called])]
     return {"role": "assistant", "content": "", "tool_calls": calls, **rest}
 
