@@ -274,3 +274,20 @@ def test_calls_in_other_layouts_are_written_or_refused():
 def test_reasoning_is_trained_even_if_the_answer_repeats_it():
     (reply,) = spans("deepseek_r1_distill", [user("a"), assistant("<think>42</think>42")])[0]
     assert reply.startswith("42</think>42")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "deepseek_r1_distill"])
+def test_an_answer_that_names_the_closing_tag_is_not_taken_for_reasoning(name):
+    answer = "Write </think> to close it."
+    with pytest.raises(BatchError, match="inside a sentence"):
+        texts(name, [user("a"), assistant(answer)])
+    for reasoning in ("", "Hm."):
+        (text,) = texts(name, [user("a"), assistant(f"<think>{reasoning}</think>{answer}")])
+        thought, _, rest = text.partition("<think>")[2].partition("</think>")
+        assert thought.strip() == reasoning
+        assert rest.lstrip().startswith(answer)
+
+
+def test_the_closing_tag_is_text_like_any_other_under_a_template_without_reasoning():
+    samples = chat_samples(shipped("qwen2_5"), [user("a"), assistant("Write </think> now.")])
+    assert trained(shipped("qwen2_5"), *samples) == ["Write </think> now.<|im_end|>"]

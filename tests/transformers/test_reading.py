@@ -205,6 +205,60 @@ def test_json_keeps_its_nulls_its_order_and_its_types(model, tokenizer):
     assert all(json.dumps(one) in text for one, text in zip(given, trained(tokenizer, *found), strict=True))
 
 
+def tool_lines(all_arguments, properties=None, required=()):
+    parameters = {"type": "object", "properties": properties, "required": list(required)}
+    tools = {"tools": json.dumps([{"name": "weather", "parameters": parameters}])} if properties else {}
+    return [calling(**arguments) | tools for arguments in all_arguments]
+
+
+TEXT, TEXT_OR_NULL = {"type": "string"}, {"anyOf": [{"type": "string"}, {"type": "null"}]}
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        tool_lines([{"unit": None}, {"unit": "C"}], {"unit": TEXT_OR_NULL}, ["unit"]),
+        tool_lines([{"city": "a"}, {"city": "b", "unit": "C"}], {"city": TEXT, "unit": TEXT}),
+        tool_lines([{"n": 1}], {"n": {"type": "integer"}}) + tool_lines([{"n": 1.5}, {"n": 2.0}]),
+        tool_lines([{"n": [1]}], {"n": {"items": {"type": "integer"}}}) + tool_lines([{"n": [1.5]}]),
+    ],
+)
+def test_a_tools_schema_says_what_a_table_has_changed_in_its_arguments(model, lines):
+    dataset = datasets.Dataset.from_list(lines)
+    dataset.to_parquet("data.parquet")
+    expected = plain(read_samples(write(lines), model))
+    assert plain(read_samples(dataset, model)) == plain(read_samples("data.parquet", model)) == expected
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        tool_lines([{"city": "a", "unit": None}, {"city": "b"}]),
+        tool_lines([{"unit": None}, {"unit": "C"}], {"unit": TEXT_OR_NULL}),
+        [{"messages": ASKED, "tools": [{"name": "weather", "parameters": {"unit": None}}]}],
+    ],
+)
+def test_a_null_that_a_table_cannot_tell_from_a_missing_key_is_refused(model, lines):
+    with pytest.raises(BatchError, match=r"row 0: Its 'unit' is null.* as a string of JSON"):
+        read_samples(datasets.Dataset.from_list(lines), model)
+
+
+def test_splits_and_subsets_that_a_folder_declares_are_not_merged(tmp_path, model, tokenizer):
+    for name in ("train_sft", "train_gen"):
+        write([{"text": name}], f"shards/{name}-00000-of-00001.jsonl")
+        write([{"text": name}], f"subsets/{name}/train.jsonl")
+    with pytest.raises(BatchError, match=r"one of \['train_gen', 'train_sft'\]"):
+        read_samples("shards", model)
+    assert trained(tokenizer, *read_samples("shards", model, split="train_sft")) == ["<s>train_sft</s>"]
+
+    card = "---\nconfigs:\n- {config_name: a, data_dir: train_gen}\n- {config_name: b, data_dir: train_sft%s}\n---\n"
+    (tmp_path / "subsets/README.md").write_text(card % "")
+    with pytest.raises(BatchError, match="does not say which files to read"):
+        read_samples("subsets", model)
+    (tmp_path / "subsets/README.md").write_text(card % ", default: true")
+    assert trained(tokenizer, *read_samples("subsets", model)) == ["<s>train_sft</s>"]
+
+
 def test_a_split_is_chosen_by_name_and_no_file_is_passed_over(model, tokenizer):
     assert trained(tokenizer, *read_samples(in_a_folder(), model, split="test")) == ["<s>held out</s>"]
     for source in ("folder", "folder/test.jsonl", table()):

@@ -37,6 +37,8 @@ CHATS = {
     "reasoning in the content": (INLINE, {}),
     "reasoning in the content, switched on": (INLINE, THINKING_ON),
     "tool": (CALLS, {"tools": TOOLS}),
+    "tool that is not declared": (CALLS, {}),
+    "tool with words": ([CALLS[0], CALLS[1] | {"content": "Answer 3"}, *CALLS[2:]], {"tools": TOOLS}),
     "tool, then a user": ([SYSTEM, *CALLS, user("Query 2"), assistant("Answer 2")], {"tools": TOOLS}),
     "tool with reasoning": (
         [CALLS[0], CALLS[1] | {"reasoning_content": "Thought 1"}, *CALLS[2:]],
@@ -135,7 +137,11 @@ def fault_in(name, messages, options):
             )
             for turns in references
         )
-        return f"refused: {error}" if writes_a_stop else None
+        # After a prompt that ends with a stop, there is no turn for a model to generate.
+        asks_for_each_turn = not any(
+            prompt.rstrip().endswith(tuple(stops)) for turns in references for _, prompt, _ in turns
+        )
+        return f"refused: {error}" if writes_a_stop and asks_for_each_turn else None
     spans = [span for sample in samples for span in trained_spans(sample)]
     faults = [fault_by(turns, spans, len(samples), tokenizer, stops) for turns in references]
     return "not refused" if not faults else None if None in faults else faults[0]

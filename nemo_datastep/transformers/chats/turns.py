@@ -19,6 +19,11 @@ _THINKING_IS_OFF = (
     "The turn has reasoning, and the chat template's generation prompt leaves no room for any. Switch it on by the "
     'template\'s option, such as enable_thinking=True; in a file, "chat_template_kwargs": {"enable_thinking": true}.'
 )
+_INSIDE_A_SENTENCE = (" ", "`", "'", '"', "(")
+_MAY_BE_A_MENTION = (
+    f"The content has {END_OF_THINKING} inside a sentence, and the chat template takes all before it for reasoning. If "
+    f"that is meant, begin the content with {THINK}. If it only names the tag, begin it with {THINK}{END_OF_THINKING}."
+)
 _NEVER_STOPS = "The chat template ends the turn with no special token, so a model would never stop."
 _NOT_LOCATED = (
     "The turn cannot be located in what the chat template writes, so its labels would be a guess. Use another "
@@ -54,8 +59,10 @@ class TurnWriter:
         reply = self._reply(before, message, prompt, whole)
         if not _is_in(message.get("content") or "", reply):
             reply = self._reply_as_written(before, message, prompt)
-        reply = self._inside_open_reasoning(reply) if self._opens_reasoning(prompt) else reply
-        return Turn(prompt, self._up_to_the_stop(reply, message), whole)
+        self._check_no_mention_ends_reasoning(message, prompt, reply)
+        if self._opens_reasoning(prompt):
+            reply = self._inside_open_reasoning(reply)
+        return Turn(prompt, self._up_to_the_stop(reply, before, message), whole)
 
     def _prompt(self, before: list[Message]) -> str:
         if before and self.habits.has_prompt:
@@ -91,8 +98,27 @@ class TurnWriter:
             raise BatchError("The chat template leaves out or changes a part of the turn's content.")
         if prompt.rstrip().endswith(END_OF_THINKING):
             raise BatchError(_THINKING_IS_OFF)
-        marked = message | {"content": _CONTENT}
-        return self._reply(before, marked, prompt, self.render([*before, marked])).replace(_CONTENT, content)
+        if found := _INLINE_REASONING.fullmatch(content):
+            # The template may well write the reasoning, and only stumble over a tag in the answer.
+            answer = found[2].lstrip()
+            reply = self._reply_with(content.removesuffix(answer) + _CONTENT, before, message, prompt)
+            if END_OF_THINKING in reply and _is_in(found[1], reply):
+                return reply.replace(_CONTENT, answer)
+        return self._reply_with(_CONTENT, before, message, prompt).replace(_CONTENT, content)
+
+    def _reply_with(self, content: str, before: list[Message], message: Message, prompt: str) -> str:
+        changed = message | {"content": content}
+        return self._reply(before, changed, prompt, self.render([*before, changed]))
+
+    def _check_no_mention_ends_reasoning(self, message: Message, prompt: str, reply: str) -> None:
+        """Many templates take all before a closing tag for reasoning, also where a sentence only names the tag."""
+        words_before, is_closed, _ = (message.get("content") or "").partition(END_OF_THINKING)
+        if not is_closed or THINK in words_before or not words_before.endswith(_INSIDE_A_SENTENCE):
+            return
+        reasoning = reply.partition(END_OF_THINKING)[0]
+        is_open = self._opens_reasoning(prompt) or THINK in reasoning
+        if is_open and words_before.strip() in reasoning:
+            raise BatchError(_MAY_BE_A_MENTION)
 
     def _opens_reasoning(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.habits.opening)
@@ -106,7 +132,7 @@ class TurnWriter:
             reply = beginning.removeprefix(opening).lstrip("\n")
         return reply if closing.strip() in reply else closing + reply
 
-    def _up_to_the_stop(self, reply: str, message: Message) -> str:
+    def _up_to_the_stop(self, reply: str, before: list[Message], message: Message) -> str:
         stop = self.habits.stop
         if stop is None:
             next_role = self.habits.next_role["tool" if message.get("tool_calls") else "user"]
@@ -119,9 +145,21 @@ class TurnWriter:
             return own + stop
         # A turn that calls a tool may have a stop of its own, such as gpt-oss's <|call|>.
         reply = reply.rstrip()
-        if not reply.endswith((*self.habits.end_tags, *self.vocabulary.special)):
+        if reply.endswith(tuple(self.habits.end_tags)):
+            return reply
+        last_tag = next((tag for tag in self.vocabulary.special if reply.endswith(tag)), None)
+        if last_tag is None or self._closes_each_call(last_tag, before, message):
             raise BatchError(_NEVER_STOPS)
         return reply
+
+    def _closes_each_call(self, tag: str, before: list[Message], message: Message) -> bool:
+        """Then it stands between two calls as well, and generation cannot stop at it."""
+        calls = message.get("tool_calls", [])
+        try:
+            with_more_calls = self.render([*before, message | {"tool_calls": calls * 2}])
+        except BatchError:  # The template takes only one call.
+            return False
+        return with_more_calls.count(tag) > self.render([*before, message]).count(tag)
 
 
 def _with_reasoning_apart(message: Message) -> Message:

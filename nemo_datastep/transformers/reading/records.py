@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from nemo_datastep.errors import BatchError
+from nemo_datastep.transformers.reading import tables
 
 if TYPE_CHECKING:
     import datasets
@@ -57,7 +58,7 @@ def of_dataset(dataset: datasets.Dataset) -> Iterator[Record]:
     has_transform = dataset.format["type"] == "custom"
     features = None if has_transform else dataset.features
     for number, row in enumerate(dataset if has_transform else dataset.with_format(None)):
-        yield _parsed("row", number, _without_added_keys(row, features))
+        yield _of_row(number, row, features)
 
 
 def value_of(record: Record) -> object:
@@ -128,17 +129,15 @@ def _of_parquet(path: Path) -> Iterator[Record]:
         features = datasets.Features.from_arrow_schema(file.schema_arrow)
         rows = (row for batch in file.iter_batches(_ROWS_AT_ONCE) for row in batch.to_pylist())
         for number, row in enumerate(rows):
-            yield _parsed("row", number, _without_added_keys(features.decode_example(row), features))
+            yield _of_row(number, features.decode_example(row), features)
 
 
-def _without_added_keys(value: Any, feature: Any) -> object:
-    """A table gives every dict of a column the keys of all the others, as nulls. A column of JSON is left alone."""
-    if isinstance(value, dict) and isinstance(feature, dict):
-        return {key: _without_added_keys(one, feature.get(key)) for key, one in value.items() if one is not None}
-    if isinstance(value, list) and value and isinstance(value[0], (dict, list)):
-        of_members = feature[0] if isinstance(feature, list) else getattr(feature, "feature", None)
-        return [_without_added_keys(member, of_members) for member in value]
-    return value
+def _of_row(number: int, row: object, features: object) -> Record:
+    try:
+        line = tables.line_of(row, features)
+    except BatchError as error:
+        raise BadRecord("row", number, str(error)) from None
+    return _parsed("row", number, line)
 
 
 def _parsed(unit: str, number: int, value: object) -> Record:

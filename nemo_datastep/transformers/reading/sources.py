@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|parquet|arrow)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 _OTHER_FILE = re.compile(r"\.(csv|tsv|xlsx?|zip|tar|tgz)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
+_SHARD = re.compile(r"(?P<split>\w+)-\d{5}-of-\d{5}")
 _DEFAULT_SPLIT = "train"
 _BLOCK_BYTES = 2**24
 
@@ -111,12 +112,33 @@ def _table(dataset: object, split: str | None, name: str) -> Table:
 
 
 def _of_folder(folder: Path, split: str | None) -> list[Part]:
-    """Its files are put into splits by their names, as `datasets` does."""
     import datasets
-    from datasets.data_files import DataFilesDict, EmptyDatasetError, get_data_patterns, resolve_pattern
 
     if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
         return [_table(datasets.load_from_disk(str(folder)), split, str(folder))]
+    by_split = _splits_by_the_card(folder) or _splits_by_names(folder)
+    return [_file(Path(path)) for path in by_split[_chosen_split(by_split, split, str(folder))]]
+
+
+def _splits_by_the_card(folder: Path) -> dict[str, list[str]]:
+    """The README of a dataset from the Hub may declare its subsets, and the files of each split."""
+    import datasets
+    from huggingface_hub import DatasetCard
+
+    card = folder / "README.md"
+    try:
+        if not card.is_file() or not DatasetCard.load(card).data.get("configs"):
+            return {}
+        declared = datasets.load_dataset_builder(str(folder)).config.data_files
+    except Exception as error:  # `datasets` and the parser of YAML have errors of many kinds.
+        raise BatchError(f"{card} does not say which files to read: {error} Name them by a glob.") from error
+    return {str(name): list(paths) for name, paths in declared.items()}
+
+
+def _splits_by_names(folder: Path) -> dict[str, list[str]]:
+    """As `datasets` does it, which however knows the names of shards only in a folder called "data"."""
+    from datasets.data_files import DataFilesDict, EmptyDatasetError, get_data_patterns, resolve_pattern
+
     base = glob.escape(folder.resolve().as_posix())
     try:
         by_split = DataFilesDict.from_patterns(get_data_patterns(base), base)
@@ -125,12 +147,23 @@ def _of_folder(folder: Path, split: str | None) -> list[Part]:
     by_split = {str(name): kept for name, paths in by_split.items() if (kept := _data_files(paths))}
     if not by_split:
         raise BatchError(f"{folder} has no JSON, Parquet or Arrow file.")
-    if in_no_split := set(_data_files(resolve_pattern("**", base))).difference(*by_split.values()):
+    all_files = _data_files(resolve_pattern("**", base))
+    if len(of_shards := _splits_of_shards(all_files)) > len(by_split):
+        by_split = of_shards
+    if in_no_split := set(all_files).difference(*by_split.values()):
         raise BatchError(
             f"The files of {folder} are named for the splits {list(by_split)}, but {min(in_no_split)} is in none. "
             "Rename it, or name the files by a glob."
         )
-    return [_file(Path(path)) for path in by_split[_chosen_split(by_split, split, str(folder))]]
+    return by_split
+
+
+def _splits_of_shards(paths: list[str]) -> dict[str, list[str]]:
+    by_split: dict[str, list[str]] = {}
+    for path in paths:
+        if shard := _SHARD.match(Path(path).name):
+            by_split.setdefault(shard["split"], []).append(path)
+    return by_split
 
 
 def _data_files(paths: Collection[str]) -> list[str]:
