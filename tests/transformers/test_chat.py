@@ -277,9 +277,9 @@ def test_reasoning_is_trained_even_if_the_answer_repeats_it():
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "deepseek_r1_distill"])
-def test_an_answer_that_names_the_closing_tag_is_not_taken_for_reasoning(name):
-    answer = "Write </think> to close it."
-    with pytest.raises(BatchError, match="inside a sentence"):
+@pytest.mark.parametrize("answer", ["Write **</think>** to close it.", "</think> is it.", "So:\n```\n</think>\n```"])
+def test_an_answer_that_names_the_closing_tag_is_not_taken_for_reasoning(name, answer):
+    with pytest.raises(BatchError, match="that it does not open"):
         texts(name, [user("a"), assistant(answer)])
     for reasoning in ("", "Hm."):
         (text,) = texts(name, [user("a"), assistant(f"<think>{reasoning}</think>{answer}")])
@@ -291,3 +291,16 @@ def test_an_answer_that_names_the_closing_tag_is_not_taken_for_reasoning(name):
 def test_the_closing_tag_is_text_like_any_other_under_a_template_without_reasoning():
     samples = chat_samples(shipped("qwen2_5"), [user("a"), assistant("Write </think> now.")])
     assert trained(shipped("qwen2_5"), *samples) == ["Write </think> now.<|im_end|>"]
+
+
+def test_reasoning_may_lack_its_opening_tag_but_not_its_closing_one():
+    (text,) = texts("deepseek_r1_distill", [user("a"), assistant("Hm.\n</think>\n\nb")])
+    assert "<think>\nHm.\n</think>\n\nb" in text
+    for content, message in (("<think>Hm", "never closes"), ("Use <think> and </think> tags.", "does not open")):
+        with pytest.raises(BatchError, match=message):
+            texts("deepseek_r1_distill", [user("a"), assistant(content)])
+
+
+def test_an_answer_may_name_the_closing_tag_where_thinking_is_off():
+    (text,) = texts("qwen3_5_nothink", [user("a"), assistant("<think></think>Use </think> to close.")])
+    assert "assistant\n<think>\n\n</think>\n\nUse </think> to close.<|im_end|>" in text

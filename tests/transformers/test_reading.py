@@ -206,21 +206,24 @@ def test_json_keeps_its_nulls_its_order_and_its_types(model, tokenizer):
 
 
 def tool_lines(all_arguments, properties=None, required=()):
-    parameters = {"type": "object", "properties": properties, "required": list(required)}
+    parameters = {"type": "object", "properties": properties, "required": list(required), "$defs": DEFINITIONS}
     tools = {"tools": json.dumps([{"name": "weather", "parameters": parameters}])} if properties else {}
     return [calling(**arguments) | tools for arguments in all_arguments]
 
 
 TEXT, TEXT_OR_NULL = {"type": "string"}, {"anyOf": [{"type": "string"}, {"type": "null"}]}
+DEFINITIONS = {"Place": {"properties": {"x": TEXT_OR_NULL}, "required": ["x"]}}
 
 
 @pytest.mark.parametrize(
     "lines",
     [
         tool_lines([{"unit": None}, {"unit": "C"}], {"unit": TEXT_OR_NULL}, ["unit"]),
-        tool_lines([{"city": "a"}, {"city": "b", "unit": "C"}], {"city": TEXT, "unit": TEXT}),
+        tool_lines([{"city": "a"}, {"city": "b", "unit": "C"}], {"city": TEXT, "unit": TEXT}, ["unit"]),
+        tool_lines([{"at": {"x": None}}, {"at": {"x": "a"}}], {"at": {"anyOf": [{"$ref": "#/$defs/Place"}]}}),
+        tool_lines([{"at": {"x": 1}}, {"at": {"y": 1}}], {"at": {"type": "object", "required": True}}),
         tool_lines([{"n": 1}], {"n": {"type": "integer"}}) + tool_lines([{"n": 1.5}, {"n": 2.0}]),
-        tool_lines([{"n": [1]}], {"n": {"items": {"type": "integer"}}}) + tool_lines([{"n": [1.5]}]),
+        tool_lines([{"n": [None, 1]}], {"n": {"items": {"type": "integer"}}}) + tool_lines([{"n": [1.5]}]),
     ],
 )
 def test_a_tools_schema_says_what_a_table_has_changed_in_its_arguments(model, lines):
@@ -251,12 +254,20 @@ def test_splits_and_subsets_that_a_folder_declares_are_not_merged(tmp_path, mode
         read_samples("shards", model)
     assert trained(tokenizer, *read_samples("shards", model, split="train_sft")) == ["<s>train_sft</s>"]
 
-    card = "---\nconfigs:\n- {config_name: a, data_dir: train_gen}\n- {config_name: b, data_dir: train_sft%s}\n---\n"
-    (tmp_path / "subsets/README.md").write_text(card % "")
-    with pytest.raises(BatchError, match="does not say which files to read"):
+    with pytest.raises(BatchError, match=r"holds the subsets \['train_gen', 'train_sft'\]"):
         read_samples("subsets", model)
-    (tmp_path / "subsets/README.md").write_text(card % ", default: true")
-    assert trained(tokenizer, *read_samples("subsets", model)) == ["<s>train_sft</s>"]
+
+    for name in ("a", "b"):
+        write([{"text": name}], f"json/{name}.jsonl")
+    splits = "[{split: train, path: b.jsonl}, {split: test, path: missing.jsonl}]"
+    card = "---\nconfigs:\n- {config_name: a, data_files: a.jsonl}\n- {config_name: b, data_files: %s%s}\n---\n"
+    (tmp_path / "json/README.md").write_text(card % (splits, ""))
+    with pytest.raises(BatchError, match=r"holds the subsets \['a', 'b'\]"):
+        read_samples("json", model)
+    (tmp_path / "json/README.md").write_text(card % (splits, ", default: true"))
+    assert trained(tokenizer, *read_samples("json", model)) == ["<s>b</s>"]
+    (tmp_path / "json/README.md").write_text("---\ntitle: a: b\n---\n")
+    assert len(read_samples("json", model)) == 2
 
 
 def test_a_split_is_chosen_by_name_and_no_file_is_passed_over(model, tokenizer):

@@ -19,10 +19,9 @@ _THINKING_IS_OFF = (
     "The turn has reasoning, and the chat template's generation prompt leaves no room for any. Switch it on by the "
     'template\'s option, such as enable_thinking=True; in a file, "chat_template_kwargs": {"enable_thinking": true}.'
 )
-_INSIDE_A_SENTENCE = (" ", "`", "'", '"', "(")
 _MAY_BE_A_MENTION = (
-    f"The content has {END_OF_THINKING} inside a sentence, and the chat template takes all before it for reasoning. If "
-    f"that is meant, begin the content with {THINK}. If it only names the tag, begin it with {THINK}{END_OF_THINKING}."
+    "The content has a </think> that it does not open, and the chat template takes all before it for reasoning. If "
+    "that is meant, begin the content with <think>. If it only names the tag, begin it with <think></think>."
 )
 _NEVER_STOPS = "The chat template ends the turn with no special token, so a model would never stop."
 _NOT_LOCATED = (
@@ -59,7 +58,7 @@ class TurnWriter:
         reply = self._reply(before, message, prompt, whole)
         if not _is_in(message.get("content") or "", reply):
             reply = self._reply_as_written(before, message, prompt)
-        self._check_no_mention_ends_reasoning(message, prompt, reply)
+        self._check_closing_tag(message, prompt, reply)
         if self._opens_reasoning(prompt):
             reply = self._inside_open_reasoning(reply)
         return Turn(prompt, self._up_to_the_stop(reply, before, message), whole)
@@ -92,32 +91,38 @@ class TurnWriter:
         return reply
 
     def _reply_as_written(self, before: list[Message], message: Message, prompt: str) -> str:
-        """Some templates, such as R1's, drop the reasoning from a content in every turn, even the last."""
+        """For a content that the template cuts at its tags for reasoning. A mark is rendered in its place."""
         content = message["content"]
         if not REASONING_TAG.search(content):
             raise BatchError("The chat template leaves out or changes a part of the turn's content.")
-        if prompt.rstrip().endswith(END_OF_THINKING):
-            raise BatchError(_THINKING_IS_OFF)
+        thinking_is_off = prompt.rstrip().endswith(END_OF_THINKING)
         if found := _INLINE_REASONING.fullmatch(content):
-            # The template may well write the reasoning, and only stumble over a tag in the answer.
-            answer = found[2].lstrip()
+            reasoning, answer = found[1], found[2].lstrip()
+            if thinking_is_off and not reasoning.strip():
+                return self._reply_with(_CONTENT, before, message, prompt).replace(_CONTENT, answer)
+            # Qwen3's template writes the reasoning, and only stumbles over a further tag in the answer.
             reply = self._reply_with(content.removesuffix(answer) + _CONTENT, before, message, prompt)
-            if END_OF_THINKING in reply and _is_in(found[1], reply):
+            if END_OF_THINKING in reply and _is_in(reasoning, reply) and not thinking_is_off:
                 return reply.replace(_CONTENT, answer)
+        if thinking_is_off:
+            raise BatchError(_THINKING_IS_OFF)
+        # R1's template drops the reasoning from every turn, even the last.
         return self._reply_with(_CONTENT, before, message, prompt).replace(_CONTENT, content)
 
     def _reply_with(self, content: str, before: list[Message], message: Message, prompt: str) -> str:
         changed = message | {"content": content}
         return self._reply(before, changed, prompt, self.render([*before, changed]))
 
-    def _check_no_mention_ends_reasoning(self, message: Message, prompt: str, reply: str) -> None:
-        """Many templates take all before a closing tag for reasoning, also where a sentence only names the tag."""
-        words_before, is_closed, _ = (message.get("content") or "").partition(END_OF_THINKING)
-        if not is_closed or THINK in words_before or not words_before.endswith(_INSIDE_A_SENTENCE):
+    def _check_closing_tag(self, message: Message, prompt: str, reply: str) -> None:
+        """Many templates take all before a closing tag for reasoning, also where an answer only names the tag."""
+        content = message.get("content") or ""
+        if content.lstrip().startswith(THINK) and END_OF_THINKING not in content and self._opens_reasoning(prompt):
+            raise BatchError(f"The content opens {THINK} and never closes it, so it has no answer.")
+        if END_OF_THINKING not in content or _plainly_begins_with_reasoning(content):
             return
-        reasoning = reply.partition(END_OF_THINKING)[0]
-        is_open = self._opens_reasoning(prompt) or THINK in reasoning
-        if is_open and words_before.strip() in reasoning:
+        taken_for_reasoning = reply.partition(END_OF_THINKING)[0]
+        is_open = self._opens_reasoning(prompt) or taken_for_reasoning.lstrip().startswith(THINK)
+        if is_open and content.partition(END_OF_THINKING)[0].strip() in taken_for_reasoning:
             raise BatchError(_MAY_BE_A_MENTION)
 
     def _opens_reasoning(self, prompt: str) -> bool:
@@ -153,7 +158,7 @@ class TurnWriter:
         return reply
 
     def _closes_each_call(self, tag: str, before: list[Message], message: Message) -> bool:
-        """Then it stands between two calls as well, and generation cannot stop at it."""
+        """Whether the template also writes the tag between two calls, so that generation cannot stop at it."""
         calls = message.get("tool_calls", [])
         try:
             with_more_calls = self.render([*before, message | {"tool_calls": calls * 2}])
@@ -170,10 +175,22 @@ def _with_reasoning_apart(message: Message) -> Message:
     return (with_reasoning(message, reasoning) if reasoning else message) | {"content": answer}
 
 
+def _plainly_begins_with_reasoning(content: str) -> bool:
+    """It opens it, or it is what R1 generates after a prompt that has: thoughts, and the tag on a line of its own."""
+    if content.lstrip().startswith(THINK):
+        return True
+    before, _, after = content.partition(END_OF_THINKING)
+    is_on_its_own_line = before.endswith("\n") and after.startswith("\n")
+    is_in_a_code_block = before.count("```") % 2 == 1
+    return is_on_its_own_line and not is_in_a_code_block and THINK not in before
+
+
 def _is_in(content: str, reply: str) -> bool:
     """Templates may change the white space, also around reasoning."""
     if content.strip() in reply:
         return True
+    if content.count(END_OF_THINKING) > max(reply.count(END_OF_THINKING), 1):  # The first may become another tag.
+        return False
     rest = "".join(reply.split())
     for part in filter(str.strip, REASONING_TAG.split(content)):
         _, found, rest = rest.partition("".join(part.split()))

@@ -113,33 +113,50 @@ def _table(dataset: object, split: str | None, name: str) -> Table:
 
 def _of_folder(folder: Path, split: str | None) -> list[Part]:
     import datasets
+    from datasets.data_files import resolve_pattern
 
     if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
         return [_table(datasets.load_from_disk(str(folder)), split, str(folder))]
-    by_split = _splits_by_the_card(folder) or _splits_by_names(folder)
-    return [_file(Path(path)) for path in by_split[_chosen_split(by_split, split, str(folder))]]
+    base = glob.escape(folder.resolve().as_posix())
+    if declared := _patterns_in_the_card(folder):
+        patterns = declared[_chosen_split(declared, split, str(folder))]
+        return [_file(Path(path)) for pattern in patterns for path in sorted(resolve_pattern(pattern, base))]
+    by_split = _splits_by_names(folder, base)
+    chosen = _chosen_split(by_split, split, str(folder))
+    paths = list(map(Path, by_split[chosen]))
+    # Subsets lie side by side, as in en/train.parquet and de/train.parquet.
+    subsets = sorted({path.parent for path in paths if path.name.startswith(chosen)})
+    if len(subsets) > 1:
+        raise _several_subsets(folder, [subset.name for subset in subsets])
+    return list(map(_file, paths))
 
 
-def _splits_by_the_card(folder: Path) -> dict[str, list[str]]:
+def _several_subsets(folder: Path, names: list[str]) -> BatchError:
+    return BatchError(f"{folder} holds the subsets {names}. Pass the folder of one, or name the files by a glob.")
+
+
+def _patterns_in_the_card(folder: Path) -> dict[str, list[str]]:
     """The README of a dataset from the Hub may declare its subsets, and the files of each split."""
-    import datasets
+    from datasets.data_files import sanitize_patterns
     from huggingface_hub import DatasetCard
 
-    card = folder / "README.md"
     try:
-        if not card.is_file() or not DatasetCard.load(card).data.get("configs"):
-            return {}
-        declared = datasets.load_dataset_builder(str(folder)).config.data_files
-    except Exception as error:  # `datasets` and the parser of YAML have errors of many kinds.
-        raise BatchError(f"{card} does not say which files to read: {error} Name them by a glob.") from error
-    return {str(name): list(paths) for name, paths in declared.items()}
+        subsets = [dict(subset) for subset in DatasetCard.load(folder / "README.md").data.get("configs")]
+    except Exception:  # There is no README, or none with such a declaration. The parser of YAML has its own errors.
+        return {}
+    defaults = [subset for subset in subsets if subset.get("default") or subset.get("config_name") == "default"]
+    if len(defaults or subsets) > 1:
+        raise _several_subsets(folder, [str(subset.get("config_name")) for subset in subsets])
+    chosen = next(iter(defaults or subsets), {})
+    if "data_files" not in chosen:
+        return {}
+    patterns = sanitize_patterns(chosen["data_files"]).items()
+    return {split: [os.path.join(chosen.get("data_dir", ""), one) for one in own] for split, own in patterns}
 
 
-def _splits_by_names(folder: Path) -> dict[str, list[str]]:
-    """As `datasets` does it, which however knows the names of shards only in a folder called "data"."""
+def _splits_by_names(folder: Path, base: str) -> dict[str, list[str]]:
     from datasets.data_files import DataFilesDict, EmptyDatasetError, get_data_patterns, resolve_pattern
 
-    base = glob.escape(folder.resolve().as_posix())
     try:
         by_split = DataFilesDict.from_patterns(get_data_patterns(base), base)
     except (EmptyDatasetError, FileNotFoundError):
@@ -148,7 +165,9 @@ def _splits_by_names(folder: Path) -> dict[str, list[str]]:
     if not by_split:
         raise BatchError(f"{folder} has no JSON, Parquet or Arrow file.")
     all_files = _data_files(resolve_pattern("**", base))
-    if len(of_shards := _splits_of_shards(all_files)) > len(by_split):
+    # `datasets` reads a split from a shard's name only below "data", and the user may have passed that very folder.
+    of_shards = _splits_of_shards([path for path in all_files if Path(path).parent == folder.resolve()])
+    if len(of_shards) > 1:
         by_split = of_shards
     if in_no_split := set(all_files).difference(*by_split.values()):
         raise BatchError(
