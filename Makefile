@@ -7,9 +7,12 @@ install = PIP_CONSTRAINT=requirements/$(2).lock PIP_BUILD_CONSTRAINT=requirement
 	$(1)/bin/python -m pip install --quiet --disable-pip-version-check
 LOCK = .venv-lock/bin/uv pip compile --quiet --upgrade --universal --no-annotate --custom-compile-command "make lock" \
 	pyproject.toml requirements/build.txt
+# Without a device, the CUDA tests would all skip and look like a pass.
+NEEDS_CUDA = .venv/bin/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device found.')"
+EMULATED = NEMO_DATASTEP_EMULATE_CUDA=1 PYTHONPATH=$(CURDIR)/tests/startup:$(CURDIR)/tests
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
-.PHONY: example finetune test test-gpu test-nemo test-latest test-packaging lint bench lock
+.PHONY: example finetune test test-gpu test-emulated test-nemo test-latest test-packaging lint bench lock
 
 example: .venv/ready
 	.venv/bin/python examples/train_gpt.py --pp 2 --cp 2
@@ -21,10 +24,15 @@ finetune: .venv/ready
 test: .venv/ready
 	.venv/bin/python -m pytest $(SIDE_BY_SIDE) $(PYTEST_ARGS)
 
-# Fails without a GPU, where the tests would all skip and look like a pass.
 test-gpu: .venv/ready
-	.venv/bin/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device found.')"
+	$(NEEDS_CUDA)
 	.venv/bin/python -m pytest -m cuda $(PYTEST_ARGS)
+
+# The first command says so if g++ or the CPU build of torch is missing.
+test-emulated: .venv/ready
+	.venv/bin/python tests/emulated_cuda/building.py
+	$(EMULATED) $(NEEDS_CUDA)
+	$(EMULATED) .venv/bin/python -m pytest -m cuda $(SIDE_BY_SIDE) $(PYTEST_ARGS)
 
 test-nemo: .venv-nemo/ready
 	.venv-nemo/bin/python -m pytest tests/with_nemo \
