@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from nemo_datastep import live
 from nemo_datastep.attention import Documents, attend, plan_segments
+from nemo_datastep.attention.function import keeping_only_inputs
 from nemo_datastep.attention.segments import FULL
 from nemo_datastep.errors import BatchError, LayoutError
 from nemo_datastep.megatron import compat, state
@@ -104,19 +105,27 @@ class ContextParallelAttention(nn.Module):
                     else context.reshape(length, 1, -1)
                 )
             allowed = self._allowed(length, len(key), mask, causal, packed_seq_params, query.device)
-            if cp_size > 1:
-                both = all_gather(torch.cat([key, value], -1), 0, self._group)
-                key, value = both.split([key.shape[-1], value.shape[-1]], -1)
-            context = F.scaled_dot_product_attention(
-                query.permute(1, 2, 0, 3),
-                key.permute(1, 2, 0, 3),
-                value.permute(1, 2, 0, 3),
-                attn_mask=allowed,
-                dropout_p=dropout,
-                is_causal=causal and allowed is None,
-                scale=self._scale,
-                enable_gqa=query.shape[2] != key.shape[2],
-            )
+            masked = functools.partial(self._attend_by_mask, allowed=allowed, causal=causal, dropout=dropout)
+            if cp_size == 1:
+                return masked(query, key, value)
+            return keeping_only_inputs(masked, query, key, value, draws=dropout > 0)
+
+    def _attend_by_mask(
+        self, query: Tensor, key: Tensor, value: Tensor, *, allowed: Tensor | None, causal: bool, dropout: float
+    ) -> Tensor:
+        if self._group.size() > 1:
+            both = all_gather(torch.cat([key, value], -1), 0, self._group)
+            key, value = both.split([key.shape[-1], value.shape[-1]], -1)
+        context = F.scaled_dot_product_attention(
+            query.permute(1, 2, 0, 3),
+            key.permute(1, 2, 0, 3),
+            value.permute(1, 2, 0, 3),
+            attn_mask=allowed,
+            dropout_p=dropout,
+            is_causal=causal and allowed is None,
+            scale=self._scale,
+            enable_gqa=query.shape[2] != key.shape[2],
+        )
         return context.permute(2, 0, 1, 3).flatten(2).contiguous()
 
     def _allowed(

@@ -136,6 +136,12 @@ class _AllGather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        total = grads[0].clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=ctx.group)
-        return total.chunk(ctx.group.size(), ctx.dim)[ctx.group.rank()], None, None
+        parts = torch.stack(grads[0].chunk(ctx.group.size(), ctx.dim))
+        own = parts.new_empty(parts.shape[1:])
+        _reduce_scatter(own.view(-1), parts.contiguous().view(-1), group=ctx.group)
+        return own, None, None
+
+
+def _reduce_scatter(own: Tensor, parts: Tensor, group: Any) -> None:
+    name = "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+    getattr(dist, name)(own, parts, group=group)  # torch 2.13 has renamed it.

@@ -33,14 +33,34 @@ def masked(query, key, value, mask):
     return F.scaled_dot_product_attention(*(t.transpose(0, 1) for t in (query, key, value)), mask).transpose(0, 1)
 
 
-def flash_by_its_rule(query, key, value, cu_q, cu_k, max_q, max_k, **options):
+def flash_by_its_rule(query, key, value, cu_q, cu_k, max_q, max_k, _dropout, is_causal, **options):
     """In each segment, the last query has the place of the last key."""
     assert (cu_q.dtype, cu_k.dtype) == (torch.int32, torch.int32)
     assert (max_q, max_k, options["scale"]) == (cu_q.diff().max(), cu_k.diff().max(), None)
-    window_size = options["window_size_left"], 0 if options["is_causal"] else options["window_size_right"]
+    window_size = options["window_size_left"], 0 if is_causal else options["window_size_right"]
     parts = zip(query.split(cu_q.diff().tolist()), *(t.split(cu_k.diff().tolist()) for t in (key, value)), strict=True)
     places = lambda q, k: (torch.arange(len(k) - len(q), len(k)), torch.arange(len(k)))  # noqa: E731
-    return [torch.cat([masked(q, k, v, allowed(*places(q, k), window_size)) for q, k, v in parts])]
+    return [torch.cat([masked(q, k, v, allowed(*places(q, k), window_size)) for q, k, v in parts]), *[None] * 4]
+
+
+@torch.enable_grad()
+def flash_backward_by_its_rule(gradient, query, key, value, _output, _log_sum_exp, *shapes, **options):
+    inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
+    return torch.autograd.grad(flash_by_its_rule(*inputs, *shapes[:6], **options)[0], inputs, gradient)
+
+
+class Gathered(torch.autograd.Function):
+    """All ranks' keys and values, in one process. What each rank would send back is added up in `whole.grad`."""
+
+    @staticmethod
+    def forward(ctx, _own, whole):
+        ctx.whole = whole
+        return whole.values.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.whole.grad += gradient
+        return gradient.new_zeros(len(gradient) // ctx.whole.ranks, *gradient.shape[1:]), None
 
 
 def compare(spans, cp, window, heads, device="cpu", dtype=torch.float64, tolerance=1e-9):
@@ -58,15 +78,18 @@ def compare(spans, cp, window, heads, device="cpu", dtype=torch.float64, toleran
     ranks, total = Topology(cp=cp).ranks(), 0
     pieces = [[split_sequence(t, rank, dim=0, cu_seqlens=bounds).to(device, dtype) for t in inputs] for rank in ranks]
     gathered = torch.cat([torch.cat(own[1:], -1) for own in pieces])
-    for rank, own in zip(ranks, pieces, strict=True):
-        planned = plan_segments(documents, window, cp, rank.cp, torch.device(device))
-        with patch.object(function, "all_gather", lambda *_: gathered):
+    whole = SimpleNamespace(values=gathered.detach(), grad=torch.zeros_like(gathered), ranks=cp)
+    with patch.object(function, "all_gather", lambda own, *_: Gathered.apply(own, whole)):
+        for rank, own in zip(ranks, pieces, strict=True):
+            planned = plan_segments(documents, window, cp, rank.cp, torch.device(device))
             output = attend(*own, planned, SimpleNamespace(size=lambda: cp)).to(expected)
-        is_real, *mine = (split_sequence(t, rank, dim=0, cu_seqlens=bounds) for t in (real, expected, weights))
-        assert output.isfinite().all()
-        torch.testing.assert_close(output[is_real], mine[0][is_real], atol=tolerance, rtol=0)
-        total += (output * mine[1]).sum()
-    gradients = [torch.autograd.grad(loss, inputs) for loss in (total, (expected * weights).sum())]
+            is_real, *mine = (split_sequence(t, rank, dim=0, cu_seqlens=bounds) for t in (real, expected, weights))
+            assert output.isfinite().all()
+            torch.testing.assert_close(output[is_real], mine[0][is_real], atol=tolerance, rtol=0)
+            total += (output * mine[1]).sum()
+        total.backward(retain_graph=True)
+    gathered.backward(whole.grad)
+    gradients = tuple(tensor.grad for tensor in inputs), torch.autograd.grad((expected * weights).sum(), inputs)
     torch.testing.assert_close(*gradients, atol=tolerance, rtol=0)
 
 
@@ -79,6 +102,7 @@ def test_outputs_and_gradients_are_those_of_a_dense_mask(spans, cp, window, head
     with (
         patch.object(flash, "can_run", lambda _, __, planned, ___: as_on_a_gpu and planned.suits_flash_attention),
         patch.object(torch.ops.aten, "_flash_attention_forward", flash_by_its_rule),
+        patch.object(torch.ops.aten, "_flash_attention_backward", flash_backward_by_its_rule),
         patch.object(segments, "_WINDOWED_QUERIES", 2),
     ):
         plan_segments.cache_clear()
@@ -113,22 +137,32 @@ def test_float32_queries_beside_bf16_values_reach_the_flash_kernel_under_autocas
     torch.testing.assert_close(found.float(), expected, atol=0.05, rtol=0)
 
 
+def kept_for_backward(length, cp, window=(-1, 0), **options):
+    """The bytes of one rank, for one document. Its own keys stand in for those that it would gather."""
+    storages = {}
+    tensors = [torch.ones(length // cp, heads, 8, requires_grad=True, **options) for heads in (4, 2, 2)]
+
+    def note(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    planned = plan_segments(Documents.unpadded((length,)), window, cp, cp // 4, tensors[0].device)
+    gathers = patch.object(function, "all_gather", lambda piece, *_: piece.repeat(cp, 1, 1))
+    with gathers, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        note(attend(*tensors, planned, SimpleNamespace(size=lambda: cp)))
+    return sum(storages.values())
+
+
 @pytest.mark.parametrize("window", [(-1, 0), (100, 0)])
 def test_one_long_document_under_cp_keeps_nothing_quadratic(window):
-    def kept(length):
-        storages, tensors = {}, [torch.ones(length // 4, 1, 8, requires_grad=True) for _ in range(3)]
+    assert kept_for_backward(8192, 4, window) < 2.1 * kept_for_backward(4096, 4, window)
 
-        def note(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
 
-        planned = plan_segments(Documents.unpadded((length,)), window, 4, 1, torch.device("cpu"))
-        gathers = patch.object(function, "all_gather", lambda piece, *_: piece.repeat(4, 1, 1))
-        with gathers, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            output = attend(*tensors, planned, SimpleNamespace(size=lambda: 4))
-        return sum(storages.values()) + output.nbytes
-
-    assert kept(8192) < 2.1 * kept(4096)
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"device": "cuda", "dtype": torch.bfloat16}, marks=pytest.mark.cuda)], ids=str
+)
+def test_a_cp_rank_keeps_only_its_own_keys_and_values(options):
+    assert kept_for_backward(1024, 4, **options) < 0.26 * kept_for_backward(1024, 1, **options)
 
 
 def without_the_host():
