@@ -16,7 +16,8 @@ from nemo_datastep import live
 from nemo_datastep.errors import LayoutError
 from nemo_datastep.feed.randomness import mix, run_seed
 from nemo_datastep.feed.world import World
-from nemo_datastep.fsdp import internals, precision
+from nemo_datastep.fsdp import precision
+from nemo_datastep.running import fsdp_internals
 from nemo_datastep.running.backend import Finish
 from nemo_datastep.running.filler import filling
 from nemo_datastep.running.lending import borrowed_calls, lead_to, lending_calls, tensors_in
@@ -119,9 +120,9 @@ class Accumulation:
     def _prepare_lending(self) -> list[int]:
         """Returns the DP peers' processes. Every sharded model meets other ranks, also one that the module hides."""
         if not self._all_models:
-            if not set(internals.all_sharded_modules()) <= set(self._holder.modules()):
+            if not set(fsdp_internals.all_sharded_modules()) <= set(self._holder.modules()):
                 gc.collect()  # Calls name a model by its number, so no rank may count one that is no longer in use.
-            self._all_models = _outermost(internals.all_sharded_modules())
+            self._all_models = _outermost(fsdp_internals.all_sharded_modules())
         return self.world.dp_peers()
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from nemo_datastep.fsdp import internals
+from nemo_datastep.running import fsdp_internals
 
 USE_BF16 = (
     "To compute in bf16, pass fully_shard(..., mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)) or "
@@ -21,7 +21,7 @@ def compute_dtypes(model: nn.Module, autocast: torch.dtype | None) -> dict[str, 
     for prefix, module in model.named_modules():
         is_sharded = isinstance(module, FSDPModule)
         if module is model or is_sharded:
-            policy = internals.policy_dtype(module) if is_sharded else None
+            policy = fsdp_internals.policy_of(module).param_dtype if is_sharded else None
             for name, parameter in module.named_parameters(prefix):
                 dtypes[name] = _compute_dtype(parameter.dtype, policy, autocast)
     return dtypes

@@ -11,7 +11,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import Tensor, nn
 
 from nemo_datastep.errors import LayoutError
-from nemo_datastep.megatron import moe, state
+from nemo_datastep.megatron import head, moe, state
 from nemo_datastep.megatron.chunks import Chunk, running_rank
 from nemo_datastep.megatron.gpt import check_labels
 from nemo_datastep.transformers.attention import check_attends_over_cp
@@ -60,6 +60,7 @@ def adapt(chunk: Chunk, device: torch.device) -> None:
     vars(config).setdefault(ASKED_VARIABLE, config.variable_seq_lengths)
     config.variable_seq_lengths = True
     config.pipeline_dtype = config.pipeline_dtype or config.params_dtype
+    config.batch_p2p_sync = False  # It waits for the device after every send, against a race in torch before 2.0.
     if config.virtual_pipeline_model_parallel_size and config.pipeline_model_parallel_size == 2:
         # The next and the previous stage are one process, where a batch of sends would cross over.
         config.overlap_p2p_comm, config.batch_p2p_comm = True, False
@@ -71,6 +72,7 @@ def adapt(chunk: Chunk, device: torch.device) -> None:
     if not getattr(chunk, _ADAPTED, False):  # fit and validate each wrap the same chunks
         setattr(chunk, _ADAPTED, True)
         moe.adapt_routers(chunk)
+        head.add_hooks(chunk)  # A rank may repeat a peer's call before it has made one of its own.
         for module in chunk.modules():
             if isinstance(module, GPTModel):
                 module.register_forward_pre_hook(check_labels, with_kwargs=True)

@@ -28,6 +28,14 @@ ROUTER_TAKES_PADDING = _RELEASE >= (0, 16)
 DP_GROUPS = ("_DATA_PARALLEL_GROUP", "_DATA_PARALLEL_GROUP_WITH_GTP_REMAT")
 DP_CP_GROUPS = ("_DATA_PARALLEL_GROUP_WITH_CP", "_DATA_PARALLEL_GROUP_WITH_CP_WITH_GTP_REMAT")
 
+# All of `GPTModel` that runs between its last layer and its loss.
+METHODS_AROUND_THE_HEAD = ("forward", "_postprocess", "compute_language_model_loss")
+
+
+def logit_scaling(model: Any) -> Callable[[Tensor], Tensor] | None:
+    """Later releases scale the logits for muP."""
+    return model._scale_logits if getattr(model.config, "use_mup", False) else None
+
 
 def saving_in_this_process() -> AbstractContextManager[Any]:
     """Give 0.16's checkpoint writer threads in place of processes, which a blocking save does not need.

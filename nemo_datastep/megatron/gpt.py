@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from nemo_datastep import live
 from nemo_datastep.errors import BatchError, LayoutError
-from nemo_datastep.megatron import masks
+from nemo_datastep.head import positions_of
+from nemo_datastep.megatron import head, masks
 from nemo_datastep.megatron.chunks import running_chunk
 from nemo_datastep.running.loss import masked_sum
 from nemo_datastep.step.host import on_host
@@ -53,14 +54,25 @@ def gpt_forward_step(
             mask = masks.one_row(mask, rows)
     if (scope := live.current_scope()) is not None:
         scope.running = part
-    output = chunk(**inputs, attention_mask=mask, packed_seq_params=packed)
-    if not chunk.post_process:
-        return output
-    if packed and rows > 1:
-        output = output.reshape(rows, -1, *output.shape[2:])
-    if per_token and labels is not None and weights is not None:
-        return output.masked_fill(weights == 0, 0) * weights
-    return output if labels is None or weights is None or share.targets.shifted else masked_sum(output, weights)
+    arguments = inputs | {"attention_mask": mask, "packed_seq_params": packed}
+    if labels is None or weights is None or not chunk.post_process:
+        output = chunk(**arguments)
+        return output.reshape(rows, -1, *output.shape[2:]) if chunk.post_process and packed else output
+
+    is_summed = not per_token and not share.targets.shifted
+    if head.has_a_plain_head(chunk) and not part.fault and share.has_constant_weights:
+        head.add_hooks(chunk)
+        # Losses that are returned unweighted may yet get other weights than the batch's.
+        positions = positions_of(share, chunk.vocab_size, only_trained=per_token or is_summed, summed=is_summed)
+        output = chunk(**arguments, **{head.POSITIONS: positions})
+        if is_summed:
+            return output, weights.float().sum()
+        losses = positions.spread(output)
+    else:
+        losses = chunk(**arguments).reshape(rows, -1)
+    if per_token:
+        return losses.masked_fill(weights == 0, 0) * weights
+    return masked_sum(losses, weights) if is_summed else losses
 
 
 def _one_row(tensor: Tensor | None, rows: int) -> Tensor | None:

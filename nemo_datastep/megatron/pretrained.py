@@ -23,6 +23,7 @@ from nemo_datastep.megatron import state
 from nemo_datastep.megatron.attention import gpt_layer_spec
 from nemo_datastep.megatron.chunks import UNEVEN_STAGES, Chunk, ModelChunks, running_rank, transformer_config
 from nemo_datastep.megatron.families import EMBEDDING, HEAD, Architecture
+from nemo_datastep.megatron.head import hide_padding
 from nemo_datastep.megatron.slices import Slice, slices_of
 from nemo_datastep.topology import Rank
 from nemo_datastep.transformers import folder as folders
@@ -172,7 +173,7 @@ def _fit(chunk: Chunk, architecture: Architecture, tp_rank: int) -> None:
         chunk.embedding.word_embeddings.register_forward_hook(hook)
     padded, chunk.vocab_size = chunk.vocab_size, architecture.config.vocab_size
     if chunk.post_process and padded > chunk.vocab_size:
-        chunk.output_layer.register_forward_hook(functools.partial(_hide_padding, chunk.vocab_size, padded, tp_rank))
+        hide_padding(chunk, padded, tp_rank)
 
 
 def _detach_pad_token(pad: int, tp_rank: int, embedding: nn.Module, args: tuple[Tensor], output: Tensor) -> Tensor:
@@ -181,17 +182,6 @@ def _detach_pad_token(pad: int, tp_rank: int, embedding: nn.Module, args: tuple[
     if embedding.reduce_scatter_embeddings:
         is_pad = is_pad.T.split(len(output))[tp_rank]
     return torch.where(is_pad[..., None], output.detach(), output)
-
-
-def _hide_padding(
-    real: int, padded: int, tp_rank: int, _: nn.Module, __: object, output: tuple[Tensor, None]
-) -> tuple[Tensor, None]:
-    logits, width = output[0], output[0].shape[-1]
-    if width == padded:  # gathered from all TP ranks
-        return logits[..., :real], output[1]
-    ids = torch.arange(tp_rank * width, (tp_rank + 1) * width, device=logits.device)
-    has_padding = (tp_rank + 1) * width > real
-    return logits.masked_fill(ids >= real, torch.finfo(logits.dtype).min) if has_padding else logits, None
 
 
 def _by_name(chunk: Chunk, architecture: Architecture, tp_rank: int) -> list[tuple[str, list[Slice]]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import weakref
@@ -20,7 +21,7 @@ from nemo_datastep.step import documents, jagged, tree
 from nemo_datastep.step.cut import TokenCut
 from nemo_datastep.step.description import Description, flat_texts
 from nemo_datastep.step.field import IGNORE_INDEX
-from nemo_datastep.step.host import on_host, to_device, version
+from nemo_datastep.step.host import host_tensor, on_host, to_device, version
 from nemo_datastep.step.keys import Keys, Tensors, keys_in, main_keys
 from nemo_datastep.step.layout import Layout
 from nemo_datastep.step.rows import Rows, read_rows
@@ -206,7 +207,7 @@ class Share:
         )
         self._is_cut = live.current_rank().topology.cp > 1
 
-    @property
+    @functools.cached_property
     def device(self) -> torch.device:
         tensors = (*self.tensors, *documents.boundary_keys(self._values).values())
         default = torch.device(live.current_rank().device or "cpu")
@@ -301,6 +302,28 @@ class Share:
             return weights
         counted = labels.long() != IGNORE_INDEX
         return counted if weights is None else weights * counted
+
+    @property
+    def has_constant_weights(self) -> bool:
+        """Whether each token has one, through which no gradient flows."""
+        weights = self.tensors.weights if self.targets.weights is None else self.targets.weights
+        labels = self.tensors.labels
+        if labels is None or labels.is_floating_point():
+            return False
+        return weights is None or (weights.shape == labels.shape and not weights.requires_grad)
+
+    def targets_on_the_host(self) -> tuple[Tensor, Tensor]:
+        """`labels()` and their `weights()`, from the copies that the data step has left on the host."""
+        twin = copy.copy(self)
+        twin.part, twin.targets, twin.device = self.part, self.targets, torch.device("cpu")
+        if self.targets.weights is not None:
+            twin.targets = dataclasses.replace(self.targets, weights=host_tensor(self.targets.weights))
+        roles = [role for role in ("labels", "shift_labels", "weights") if getattr(self.tensors, role) is not None]
+        twin.tensors = self.tensors._replace(**{role: host_tensor(getattr(self.tensors, role)) for role in roles})
+        labels = twin.labels()
+        weights = twin.weights(labels)
+        assert labels is not None and weights is not None
+        return labels, weights
 
     def positions(self) -> Tensor | None:
         """The batch's own, or each token's place in its sample. Padding gets 0, which every table has."""

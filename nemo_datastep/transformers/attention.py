@@ -11,7 +11,9 @@ from torch.distributed import ProcessGroup
 
 from nemo_datastep.attention import Documents, attend, plan_segments
 from nemo_datastep.errors import LayoutError
+from nemo_datastep.head import Positions
 from nemo_datastep.step import names
+from nemo_datastep.transformers import head
 from nemo_datastep.transformers.origin import origin_of
 
 if TYPE_CHECKING:
@@ -28,13 +30,14 @@ _ARGUMENTS = ("softcap", "s_aux", "position_bias", "head_mask")
 
 
 class Packing:
-    """What `causal_lm_step` passes through the model to its attention. `calls` counts the layers that got it.
+    """What `causal_lm_step` passes through the model, to its attention and its head.
 
-    It is no dataclass: FSDP2 copies those as it casts a layer's inputs, and the copies would get the count.
+    `calls` counts the layers that got it. It is no dataclass: FSDP2 copies those as it casts a layer's inputs, and the
+    copies would get the count.
     """
 
-    def __init__(self, documents: Documents, group: ProcessGroup | None) -> None:
-        self.documents, self.group = documents, group
+    def __init__(self, documents: Documents, group: ProcessGroup | None, positions: Positions | None) -> None:
+        self.documents, self.group, self.positions = documents, group, positions
         self.calls = 0
 
 
@@ -48,6 +51,7 @@ def use_packed_attention(model: PreTrainedModel) -> PreTrainedModel:
     model.set_attn_implementation(NAME)
     if model.config._attn_implementation != NAME:
         raise _refusal(type(model).__name__, "attention that bypasses transformers' AttentionInterface")
+    head.add_hooks(model)
     origin_of(model)  # Its source is surest to be there now, right after loading.
     return model
 

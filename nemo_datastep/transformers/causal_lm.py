@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +12,7 @@ from torch import Tensor
 from nemo_datastep import live
 from nemo_datastep.attention import Documents
 from nemo_datastep.errors import BatchError, LayoutError
+from nemo_datastep.head import Positions, positions_of
 from nemo_datastep.running.loss import masked_sum
 from nemo_datastep.step.share import Part, Share, refuse
 from nemo_datastep.transformers.attention import NAME, Packing
@@ -34,28 +33,33 @@ def causal_lm_step(model: PreTrainedModel, batch: Mapping[str, object]) -> Tenso
     documents, problem = _documents(part, tokens)
     if problem := part.fault or problem or (None if labels is None else share.targets.objection):
         refuse(problem)
-    packing = Packing(documents, live.cp_group() if live.current_rank().topology.cp > 1 else None)
-    inputs = {"position_ids": share.positions(), "use_cache": False, "packing": packing}
-    weights, targets = share.weights(labels), labels
-    if weights is not None and labels is not None and len(tokens) == 1 and _can_keep_some_logits(type(model).forward):
+    weights = share.weights(labels)
+    if labels is not None and weights is not None and weights.shape != labels.shape:
+        raise BatchError(f"'labels' are {list(labels.shape)}, and their weights {list(weights.shape)}.")
+    positions = None
+    if labels is not None:
         # Most of a chat is prompt, and the vocabulary makes logits the largest tensor.
-        inputs["logits_to_keep"] = kept = weights[0].nonzero()[:, 0]
-        weights, targets = weights[:, kept], labels[:, kept]
-    logits = model(tokens, **inputs).logits
+        vocabulary = model.config.get_text_config().vocab_size
+        positions = positions_of(share, vocabulary, only_trained=True, summed=share.has_constant_weights)
+    packing = Packing(documents, live.cp_group() if live.current_rank().topology.cp > 1 else None, positions)
+    output = model(tokens, position_ids=share.positions(), use_cache=False, packing=packing)
     if packing.calls < getattr(model.config, "num_hidden_layers", 1):
         raise LayoutError(
             f"Only {packing.calls} of {type(model).__name__}'s layers use attention that can be replaced."
         )
-    if targets is None or weights is None:
-        return logits
-    targets = targets.long().masked_fill(weights == 0, 0)
-    losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
-    return masked_sum(losses.view_as(targets), weights)
+    if positions is None or weights is None:
+        return output.logits
+    if output.logits is not None:  # The model's head is no plain one.
+        return masked_sum(positions.spread(_losses(output.logits, positions)), weights)
+    if positions.weights is None:
+        return masked_sum(positions.spread(output.loss), weights)
+    return output.loss, weights.float().sum()
 
 
-@functools.cache
-def _can_keep_some_logits(forward: Callable[..., object]) -> bool:
-    return "logits_to_keep" in inspect.signature(forward).parameters
+def _losses(logits: Tensor, positions: Positions) -> Tensor:
+    """The logits are those of the positions or, if the model's head was not found, of all slots."""
+    selected = positions.select(logits) if logits.shape[:2] == positions.shape else logits[0]
+    return F.cross_entropy(selected.float(), positions.labels, reduction="none")
 
 
 def _documents(part: Part, tokens: Tensor) -> tuple[Documents, str | None]:

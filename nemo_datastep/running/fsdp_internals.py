@@ -7,15 +7,14 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed._composable_state import _module_state_mapping
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
 
-def policy_dtype(module: Any) -> torch.dtype | None:
-    """The `param_dtype` of the `MixedPrecisionPolicy` that the module was sharded with."""
-    return module._get_fsdp_state()._mp_policy.param_dtype
+def policy_of(module: Any) -> MixedPrecisionPolicy:
+    """The one that the module was sharded with."""
+    return module._get_fsdp_state()._mp_policy
 
 
 def all_sharded_modules() -> list[nn.Module]:
