@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import torch
 
-PARTS = ("cuts", "gpu", "attention", "finetuning", "memory", "training", "packing", "reading", "scale")
+PARTS = ("cuts", "gpu", "attention", "head", "finetuning", "memory", "large", "training", "packing", "reading", "scale")
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):

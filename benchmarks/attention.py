@@ -6,8 +6,8 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from torch.profiler import ProfilerActivity, profile
 
+from benchmarks.memory import peak_of
 from benchmarks.timing import interleaved, ratio, spread, table
 from nemo_datastep.attention import Documents, attend, function, plan_segments
 from nemo_datastep.attention.segments import CAUSAL
@@ -34,11 +34,7 @@ def peak_mb(call, tensors):
         before = torch.cuda.memory_allocated()
         forward_and_backward(call, tensors)
         return (torch.cuda.max_memory_allocated() - before) / 1e6
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        forward_and_backward(call, tensors)
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return torch.tensor(changes).cumsum(0).max().item() / 1e6
+    return peak_of(partial(forward_and_backward, call, tensors)) / 1e6
 
 
 def dense(*tensors):
@@ -77,7 +73,31 @@ def one_long_document(cp=8):
         yield f"{length:,}", f"{peak:.1f}", f"{peak * 1e6 / length:.0f}"
 
 
+def kept_under_cp(length=8192):
+    """What one rank holds between the forward and the backward pass, with 8 query and 2 key heads of 64."""
+
+    def kept(cp):
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        tensors = [inputs(length // cp, heads, 64)[0] for heads in (8, 2, 2)]
+        planned = plan_segments(Documents.unpadded((length,)), CAUSAL, cp, 0, DEVICE)
+        with (
+            patch.object(function, "all_gather", lambda piece, *_: piece.repeat(cp, 1, 1)),
+            torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
+        ):
+            note(attend(*tensors, planned, SimpleNamespace(size=lambda: cp)))
+        return sum(storages.values())
+
+    sizes = {cp: kept(cp) for cp in (1, 2, 4, 8)}
+    return [(cp, f"{size / 1e6:.1f}", f"{size / sizes[1]:.2f}") for cp, size in sizes.items()]
+
+
 def main():
     headings = ["Rows", "ms, median (quartiles)", "Times dense", "Peak MB", "Times dense"]
     table(f"Attention, forward and backward, on {DEVICE.type}", headings, packed_and_dense())
     table("One document at CP=8", ["Tokens", "Peak MB", "Bytes a token"], one_long_document())
+    table("Kept for the backward pass", ["CP", "MB", "Of one process"], kept_under_cp())

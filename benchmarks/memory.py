@@ -11,11 +11,25 @@ import lightning as L
 import psutil
 import torch
 import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader
 
 from benchmarks.timing import table
-from nemo_datastep import MegatronStrategy
+from nemo_datastep import MegatronStrategy, use_mesh
 from nemo_datastep.megatron import gpt_forward_step, load_pretrained, parallel_run, save_pretrained
+from nemo_datastep.transformers import load_sharded, save_sharded
+
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+
+
+def peak_of(call):
+    """The most bytes that torch holds on the CPU during the call, beyond what it held before."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        call()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return torch.tensor(changes).cumsum(0).max().item()
 
 
 def write_llama(folder, width, layers):
@@ -41,24 +55,32 @@ class Module(L.LightningModule):
 
 
 def optimizer_bytes(folder, dp):
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     found, ids = [], torch.arange(16)
     for is_distributed in (False, True):
         strategy = MegatronStrategy(dp=dp, distributed_optimizer=is_distributed)
-        trainer = L.Trainer(strategy=strategy, accelerator="cpu", max_steps=1, **quiet)
+        trainer = L.Trainer(strategy=strategy, accelerator="cpu", max_steps=1, **QUIET)
         trainer.fit(Module(folder), DataLoader([{"input_ids": ids + n, "labels": ids + n} for n in range(dp)]))
         found.append(sum(value.nbytes for state in trainer.optimizers[0].state.values() for value in state.values()))
     return found
 
 
-def peak_bytes(small, large):
+def peak_bytes(load, save, small, large):
+    save(load(small), f"{small}/saved")  # so that imports are in the baseline
+    baseline = psutil.Process().memory_info().rss
+    model = load(large)
+    of_loading = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - baseline
+    save(model, f"{large}/saved")
+    return [of_loading, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - baseline]
+
+
+def peaks_of_megatron(small, large):
     with parallel_run(pp=2, tp=2, cuda=False):
-        load_pretrained(small)  # so that imports are in the baseline
-        baseline, peaks = psutil.Process().memory_info().rss, []
-        model = load_pretrained(large)
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - baseline)
-        save_pretrained(model, f"{large}/saved")
-        return [*peaks, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - baseline]
+        return peak_bytes(load_pretrained, save_pretrained, small, large)
+
+
+def peaks_of_fsdp2(small, large):
+    use_mesh(mesh := init_device_mesh("cpu", (4,), mesh_dim_names=("dp",)))
+    return peak_bytes(lambda folder: load_sharded(folder, mesh), save_sharded, small, large)
 
 
 def as_rank(rank, world, port, results, function, args):
@@ -92,8 +114,10 @@ def main():
         ]
         table("The optimizer's state", ["DP", "Plain MB", "Distributed MB", "Ratio"], rows)
         size = write_llama(large, 1024, 16)
-        peaks = zip(
-            ("`load_pretrained`", "then `save_pretrained`"), largest_of_ranks(4, peak_bytes, small, large), strict=True
-        )
-        rows = [(name, f"{size / 1e6:.0f}", f"{peak / 1e6:.0f}", f"{peak / size:.2f}") for name, peak in peaks]
-        table("Weights at PP=2 x TP=2", ["Call", "Model MB", "Peak MB above the baseline", "Of the model"], rows)
+        calls = ("`load_pretrained`", "then `save_pretrained`", "`load_sharded`", "then `save_sharded`")
+        peaks = [peak for of in (peaks_of_megatron, peaks_of_fsdp2) for peak in largest_of_ranks(4, of, small, large)]
+        rows = [
+            (call, f"{size / 1e6:.0f}", f"{peak / 1e6:.0f}", f"{peak / size:.2f}")
+            for call, peak in zip(calls, peaks, strict=True)
+        ]
+        table("Weights on four ranks", ["Call", "Model MB", "Peak MB above the baseline", "Of the model"], rows)

@@ -5,10 +5,10 @@ import statistics
 import time
 
 
-def interleaved(contenders, make_input, rounds):
+def interleaved(contenders, make_input, rounds, warm_up=3):
     """Seconds for each call, by contender. Each call gets a new input, and the order changes every round."""
     times, order, shuffler = {name: [] for name in contenders}, list(contenders), random.Random(0)
-    for number in range(-3, rounds):  # the first three warm up
+    for number in range(-warm_up, rounds):
         shuffler.shuffle(order)
         for name in order:
             given, call = make_input(number), contenders[name]

@@ -20,7 +20,7 @@ def log_probabilities(model, batch):
 
 class DPO(finetune.FineTuning):
     def configure_model(self):
-        self.model = load_pretrained(self.name)
+        super().configure_model()
         self.reference = Frozen(load_pretrained(self.name), log_probabilities)
 
     def training_step(self, batch):
@@ -57,7 +57,7 @@ def main():
             "that script, which still runs."
         )
 
-    module = DPO(args.model, args.lr)
+    module = DPO(args.model, args.lr, args.recompute)
     finetuning.fit(module, MegatronStrategy(**args.layout), args, packed_pairs, "DPO on groups")
     save_pretrained(module.model, args.out)
 

@@ -1,4 +1,4 @@
-"""What the fine-tuning examples share: their flags, their data and their Trainer."""
+"""What the fine-tuning examples share: their flags, their data, their optimizer and their Trainer."""
 
 import argparse
 import sys
@@ -12,6 +12,16 @@ from lightning.pytorch.loggers import CSVLogger
 from nemo_datastep import BatchError, LayoutError, PackedLoader, ResumeError, newest_checkpoint
 from nemo_datastep.transformers import read_samples
 from nemo_datastep.transformers.folder import check_replaceable
+
+
+class Module(L.LightningModule):
+    def __init__(self, name, lr, recompute=False):
+        super().__init__()
+        self.name, self.lr, self.recompute = name, lr, recompute
+
+    def configure_optimizers(self):
+        # The fused kernel needs no second tensor as large as the weights.
+        return torch.optim.AdamW(self.parameters(), lr=self.lr, fused=self.trainer.strategy.root_device.type == "cuda")
 
 
 def positive(text):
@@ -32,6 +42,7 @@ def parse_flags(description, axes):
     parser.add_argument("--lr", type=float, default=2e-5)
     for axis in axes:
         parser.add_argument(f"--{axis}", type=positive, default=1)
+    parser.add_argument("--recompute", action="store_true", help="run each layer again in the backward pass")
     parser.add_argument("--resume", action="store_true", help="go on from the newest whole checkpoint in --log-dir")
     args = parser.parse_args()
     args.layout = {axis: getattr(args, axis) for axis in axes}

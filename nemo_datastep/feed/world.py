@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
@@ -65,6 +65,17 @@ class World:
         received: list[Any] = [None]
         dist.recv_object_list(received, process, self._group, device=_HOST)
         return received[0]
+
+    def send_numbers(self, numbers: Sequence[int], process: int, tag: int) -> dist.Work:
+        """It returns at once. Wait for the result before dropping it."""
+        sending = dist.isend(torch.tensor(numbers, dtype=torch.int64, device="cpu"), process, self._group, tag)
+        assert sending is not None
+        return sending
+
+    def receive_numbers(self, count: int, process: int, tag: int) -> list[int]:
+        numbers = torch.empty(count, dtype=torch.int64, device="cpu")
+        dist.recv(numbers, process, self._group, tag)
+        return numbers.tolist()
 
     def dp_peers(self) -> list[int]:
         """The processes that differ from this one in their DP rank alone, in its order. All ranks must call."""

@@ -11,6 +11,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
+from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
@@ -33,6 +34,12 @@ from nemo_datastep.topology import Topology
 from nemo_datastep.transformers import origin
 
 _AUTOCAST_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+
+
+class _UnscaledMixedPrecision(MixedPrecision):
+    """Lightning refuses to clip for a fused optimizer, which would unscale the gradients itself. bf16 scales none."""
+
+    clip_gradients = Precision.clip_gradients
 
 
 class FSDP2Strategy(StepStrategy, ModelParallelStrategy):
@@ -68,6 +75,8 @@ class FSDP2Strategy(StepStrategy, ModelParallelStrategy):
                 f"FSDP2Strategy does not support precision='{precision}', which rounds the master weights and RoPE's "
                 f"frequencies. {USE_BF16}"
             )
+        if type(self.precision_plugin) is MixedPrecision and precision == "bf16-mixed":
+            self.precision_plugin = _UnscaledMixedPrecision("bf16-mixed", self.precision_plugin.device)
         setting_up.join_for_fsdp2(self, lambda: groups.mesh_of_all_ranks(self.root_device.type))
         trainer = self._module.trainer
         rank = self._active.enter_context(groups.laid_out(self.topology, self.timeout, lambda: trainer.interrupted))

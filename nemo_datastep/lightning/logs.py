@@ -62,8 +62,7 @@ class StepLogs:
         elif rank.tp == 0:
             weight = options.pop("batch_size", None)
             weight = (size_of(self.raw_batch)[0] or 1) if weight is None else weight
-            if rank.topology.world_size > 1:
-                value, weight = float(torch.as_tensor(value).detach()), float(weight)
+            value, weight = _copy_of(value), _copy_of(weight)  # They are read after the schedule.
             shared = {k: v for k, v in options.items() if k not in ("sync_dist", "sync_dist_group", "rank_zero_only")}
             self._calls[name].append(_Call(rank.stage, value, weight, shared))
 
@@ -71,6 +70,7 @@ class StepLogs:
         return bool(self._calls)
 
     def release(self) -> None:
+        _read_from_the_device([call for calls in self._calls.values() for call in calls])
         everyone = self._world.gather(dict(self._calls))
         for name in sorted({name for calls in everyone for name in calls}):
             calls = [call for calls in everyone for call in calls.get(name, [])]
@@ -85,6 +85,20 @@ class StepLogs:
             self._logged.add(name)
             _quiet_sync_advice(name)
             self._module.log(name, value, **options)
+
+
+def _copy_of(number: float | torch.Tensor) -> torch.Tensor:
+    given = number.detach() if isinstance(number, torch.Tensor) else torch.tensor(number, dtype=torch.float64)
+    return given.to(torch.float64, copy=True).reshape(())
+
+
+def _read_from_the_device(calls: list[_Call]) -> None:
+    """Turn their values and weights into floats, with one wait for all."""
+    tensors = [tensor for call in calls for tensor in (call.value, call.weight) if not tensor.is_cpu]
+    read = iter(torch.stack(tensors).tolist() if tensors else ())
+    for call in calls:
+        call.value = float(call.value) if call.value.is_cpu else next(read)
+        call.weight = float(call.weight) if call.weight.is_cpu else next(read)
 
 
 @functools.cache

@@ -15,7 +15,6 @@ import torch
 from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from megatron.core.distributed import DistributedDataParallelConfig
 from torch import Tensor, nn
 
 from nemo_datastep.checkpoints.files import KEY, Checkpoint
@@ -30,7 +29,7 @@ from nemo_datastep.lightning.stepping import StepStrategy
 from nemo_datastep.megatron import cpu, sharded, state
 from nemo_datastep.megatron.chunks import Chunk, ModelChunks, as_list, running_rank, seeded_for_building
 from nemo_datastep.megatron.frozen import Frozen
-from nemo_datastep.megatron.schedule import Schedule
+from nemo_datastep.megatron.schedule import Schedule, default_ddp_config
 from nemo_datastep.running.processes import TIMEOUT
 from nemo_datastep.step.data_step import cuts
 from nemo_datastep.topology import Topology
@@ -142,9 +141,7 @@ class MegatronStrategy(StepStrategy, DDPStrategy):
         if self.accelerator is not None:
             self.accelerator.setup(trainer)
         self.model_to_device()
-        ddp_config = DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True, use_distributed_optimizer=self.distributed_optimizer
-        )
+        ddp_config = default_ddp_config(self._chunks, self.distributed_optimizer)
         frozen = [value for value in vars(module).values() if isinstance(value, Frozen)]
         step_cuts = cuts(options.data_step_of(module))
         schedule = Schedule(self._chunks, step_cuts, ddp_config if fitting else None, frozen)

@@ -22,6 +22,7 @@ from nemo_datastep.attention.function import keeping_only_inputs
 from nemo_datastep.attention.segments import FULL
 from nemo_datastep.errors import BatchError, LayoutError
 from nemo_datastep.megatron import compat, state
+from nemo_datastep.megatron.norm import RMSNorm
 from nemo_datastep.step.host import host_tensor, remember, to_device
 from nemo_datastep.step.layout import Layout
 from nemo_datastep.step.sequence import all_gather
@@ -30,7 +31,12 @@ from nemo_datastep.step.sequence import all_gather
 def gpt_layer_spec(**options: object) -> ModuleSpec:
     """megatron-core's local GPT layer spec, with `ContextParallelAttention` as its core."""
     spec = get_gpt_layer_local_spec(**options)
-    spec.submodules.self_attention.submodules.core_attention = ContextParallelAttention
+    layer, attention = spec.submodules, spec.submodules.self_attention.submodules
+    attention.core_attention = ContextParallelAttention
+    if options.get("normalization") == "RMSNorm":
+        layer.input_layernorm = layer.pre_mlp_layernorm = RMSNorm
+        if options.get("qk_layernorm") and not options.get("qk_l2_norm") and not options.get("multi_latent_attention"):
+            attention.q_layernorm = attention.k_layernorm = RMSNorm
     return spec
 
 

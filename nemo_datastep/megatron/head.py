@@ -11,6 +11,7 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
 from nemo_datastep.head import Head, Positions, head_loss
+from nemo_datastep.head.watchers import is_watched, output_is_watched
 from nemo_datastep.megatron import compat
 from nemo_datastep.megatron.chunks import Chunk
 
@@ -35,17 +36,12 @@ def has_a_plain_head(chunk: Chunk) -> bool:
     if config.mtp_num_layers or config.defer_embedding_wgrad_compute or not chunk.parallel_output:
         return False
     is_stock = all(_is_as_in(GPTModel, chunk, method) for method in compat.METHODS_AROUND_THE_HEAD)
-    return is_stock and _is_as_in(tensor_parallel.ColumnParallelLinear, layer, "forward") and not _is_watched(layer)
+    is_linear = _is_as_in(tensor_parallel.ColumnParallelLinear, layer, "forward")
+    return is_stock and is_linear and not is_watched(layer) and not output_is_watched(chunk)
 
 
 def _is_as_in(kind: type, module: nn.Module, method: str) -> bool:
     return method not in vars(module) and getattr(type(module), method) is getattr(kind, method)
-
-
-def _is_watched(layer: nn.Module) -> bool:
-    """Whether a hook of the user's expects to see the logits. torch has no public list of hooks."""
-    hooks = (*layer._forward_pre_hooks.values(), *layer._forward_hooks.values())
-    return any(getattr(hook, "func", None) is not _hide_padding for hook in hooks)
 
 
 class _Hooks:

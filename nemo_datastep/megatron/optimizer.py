@@ -10,14 +10,16 @@ import torch
 import torch.distributed as dist
 from megatron.core import optimizer as megatron
 from megatron.core.distributed import DistributedDataParallel
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32, get_grad_norm_fp32
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.tensor_parallel import param_is_not_tensor_parallel_duplicate
 from megatron.core.transformer.module import param_is_not_shared
 from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
 
 from nemo_datastep.megatron import state
 from nemo_datastep.megatron.chunks import buffers_of, running_rank
+
+_CLIPPING_EPSILON = 1e-6  # as in torch
 
 
 class Part(NamedTuple):
@@ -59,6 +61,7 @@ class Updater:
     def __init__(self, optimizer: torch.optim.Optimizer, ddp: Sequence[DistributedDataParallel], bf16: bool) -> None:
         self.optimizer, self.is_distributed = optimizer, ddp[0].ddp_config.use_distributed_optimizer
         self._shown: list[Part] = []
+        self._device = next(ddp[0].parameters()).device
         group_of = {
             p: at for at, group in enumerate(optimizer.param_groups) for p in group["params"] if p.requires_grad
         }
@@ -114,16 +117,22 @@ class Updater:
 
     def clip(self, most: float) -> None:
         """By the norm of the whole model, in which every value counts once."""
-        stepped = [(p.parameter, p.stepped) for p in self.parts if p.stepped is not None and p.stepped.grad is not None]
+        stepped = [
+            (p.parameter, p.stepped.grad) for p in self.parts if p.stepped is not None and p.stepped.grad is not None
+        ]
         counted = [
             (p, own) for p, own in stepped if param_is_not_shared(p) and param_is_not_tensor_parallel_duplicate(p)
         ]
-        squares = 0.0
+        # Not megatron-core's own clipping, which without Apex reads each tensor's norm on the host.
+        squares = []
         for is_dense, group in state.groups_of_a_whole_model(self.is_distributed):
-            gradients = [own.grad for p, own in counted if is_dense in (None, getattr(p, "allreduce", True))]
-            squares += get_grad_norm_fp32(gradients, grad_stats_parallel_group=group) ** 2
+            gradients = [gradient for p, gradient in counted if is_dense in (None, getattr(p, "allreduce", True))]
+            square = get_total_norm(gradients).square() if gradients else torch.zeros((), device=self._device)
+            dist.all_reduce(square, group=group)
+            squares.append(square)
+        factor = (most / (torch.stack(squares).sum().sqrt() + _CLIPPING_EPSILON)).clamp(max=1.0)
         if stepped:
-            clip_grad_by_total_norm_fp32([own for _, own in stepped], most, squares**0.5)
+            torch._foreach_mul_([gradient for _, gradient in stepped], factor)
 
     @torch.no_grad()
     def step(self) -> None:

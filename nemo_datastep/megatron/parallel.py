@@ -11,7 +11,7 @@ from nemo_datastep.feed.checks import Checks
 from nemo_datastep.megatron.chunks import as_list
 from nemo_datastep.megatron.frozen import Frozen
 from nemo_datastep.megatron.gpt import gpt_forward_step
-from nemo_datastep.megatron.schedule import Schedule
+from nemo_datastep.megatron.schedule import Schedule, default_ddp_config
 from nemo_datastep.running.loop import ForwardStep, StepModule
 from nemo_datastep.running.loss import token_loss
 from nemo_datastep.running.microbatches import DataStepFn
@@ -45,7 +45,7 @@ class MegatronParallel(StepModule):
         trainable: bool = True,
         frozen: Sequence[Frozen] = (),
     ) -> None:
-        ddp_config = ddp_config or DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+        ddp_config = ddp_config or default_ddp_config(as_list(chunks))
         schedule = Schedule(as_list(chunks), cuts(data_step), ddp_config if trainable else None, frozen)
         super().__init__(schedule, data_step, forward_step, loss, checks)
         self.chunks, self.ddp = nn.ModuleList(as_list(chunks)), schedule.ddp

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import json
 import math
 import os
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from pathlib import Path
 import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -24,11 +24,10 @@ from nemo_datastep.megatron.attention import gpt_layer_spec
 from nemo_datastep.megatron.chunks import UNEVEN_STAGES, Chunk, ModelChunks, running_rank, transformer_config
 from nemo_datastep.megatron.families import EMBEDDING, HEAD, Architecture
 from nemo_datastep.megatron.head import hide_padding
+from nemo_datastep.megatron.norm import RMSNorm
 from nemo_datastep.megatron.slices import Slice, slices_of
 from nemo_datastep.topology import Rank
 from nemo_datastep.transformers import folder as folders
-
-_FILE_BYTES = 2**30
 
 
 class Pretrained(ModelChunks):
@@ -49,7 +48,7 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], **config_overrides: 
     rank, source = running_rank(), folders.local_folder(name_or_folder)
     architecture = Architecture(source)
     architecture.check_overrides(config_overrides)
-    stored, given = folders.stored_tensors(source), architecture.config
+    stored, given = folders.stored_tensors(folders.weight_files(source)), architecture.config
     if given.tie_word_embeddings and HEAD in stored and EMBEDDING not in stored:
         stored[EMBEDDING] = stored.pop(HEAD)  # A file holds tied tensors once, under either name.
     _check_tensors(source, stored, architecture)
@@ -59,16 +58,23 @@ def load_pretrained(name_or_folder: str | os.PathLike[str], **config_overrides: 
     config = transformer_config(
         TransformerConfig, **architecture.megatron_settings() | settings | stages | config_overrides
     )
-    build = functools.partial(
-        GPTModel,
-        config,
-        gpt_layer_spec(normalization="RMSNorm", qk_layernorm=config.qk_layernorm),
-        given.vocab_size + -given.vocab_size % rank.topology.tp,
-        given.max_position_embeddings,
-        position_embedding_type="rope",
-        rotary_base=architecture.rope.get("rope_theta") or given.rope_theta,
-        share_embeddings_and_output_weights=given.tie_word_embeddings,
-    )
+    layer = gpt_layer_spec(normalization="RMSNorm", qk_layernorm=config.qk_layernorm)
+
+    def build(vp_stage: int | None, **ends: bool) -> GPTModel:
+        # Given only a layer, megatron-core would choose the last norm itself.
+        layers = TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, vp_stage), RMSNorm)
+        return GPTModel(
+            config,
+            layers,
+            given.vocab_size + -given.vocab_size % rank.topology.tp,
+            given.max_position_embeddings,
+            position_embedding_type="rope",
+            rotary_base=architecture.rope.get("rope_theta") or given.rope_theta,
+            share_embeddings_and_output_weights=given.tie_word_embeddings,
+            vp_stage=vp_stage,
+            **ends,
+        )
+
     model = Pretrained(build)
     model.settings, model.architecture, model.rank = folders.read_settings(source), architecture, rank
     model.tensor_names = stored.keys() & architecture.shapes().keys()
@@ -112,7 +118,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], dtype: tor
         tensors = _whole_tensors(model, dtype, world)
         with world.together():
             try:
-                for number, own in enumerate(_in_files(tensors, min(_FILE_BYTES, total // 8))):
+                for number, own in enumerate(_in_files(tensors, folders.bytes_of_a_file(total))):
                     folders.check_finite(own)
                     save_file(own, draft / (file := f"model-{rank.pp:03}-{number:05}.safetensors"), {"format": "pt"})
                     written |= dict.fromkeys(own, file)
@@ -120,7 +126,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], dtype: tor
                 for _ in tensors:  # TP peers are waiting to send the rest
                     pass
         if files := {name: file for own in world.gather_on_first(written) for name, file in own.items()}:
-            (draft / folders.INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}))
+            folders.write_index(draft, files, total)
 
 
 def _dtype_of_training(model: Pretrained) -> torch.dtype:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
@@ -18,16 +19,26 @@ from nemo_datastep import live
 from nemo_datastep.errors import LayoutError
 from nemo_datastep.feed.randomness import mix, run_seed
 from nemo_datastep.feed.world import World
-from nemo_datastep.megatron import compat, state
+from nemo_datastep.megatron import compat, overlap, state
 from nemo_datastep.megatron.adapt import adapt, check_chunks
 from nemo_datastep.megatron.chunks import Chunk, buffers_of
 from nemo_datastep.megatron.filler import StageFiller
 from nemo_datastep.megatron.frozen import Frozen
-from nemo_datastep.megatron.shapes import PipelineShapes
+from nemo_datastep.megatron.shapes import PipelineShapes, told_by_the_hosts
 from nemo_datastep.megatron.tying import TiedEmbedding, freeze_all_copies, tie
 from nemo_datastep.running.backend import Finish
 from nemo_datastep.running.loss import no_loss
 from nemo_datastep.running.microbatches import Forward, Microbatch, Prepared
+
+_replicas: weakref.WeakKeyDictionary[Chunk, weakref.ref[DistributedDataParallel]] = weakref.WeakKeyDictionary()
+
+
+def default_ddp_config(chunks: Sequence[Chunk], distributed_optimizer: bool = False) -> DistributedDataParallelConfig:
+    return DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        use_distributed_optimizer=distributed_optimizer,
+        overlap_grad_reduce=overlap.is_safe(chunks),
+    )
 
 
 class Stage(nn.Module):
@@ -80,9 +91,10 @@ class Schedule:
         self._frozen = [(model, Schedule(model.chunks, step_cuts, None)) for model in frozen]
         if self._tied and ddp_config and ddp_config.use_distributed_optimizer:
             raise ValueError("The distributed optimizer does not serve multi-token prediction on a stage of its own.")
-        self.ddp = [DistributedDataParallel(s.config, ddp_config, s) for s in self.stages] if ddp_config else []
+        self.ddp = [_replica_of(stage, ddp_config) for stage in self.stages] if ddp_config else []
         for replica in self.ddp:
             replica.broadcast_params()
+        self._overlap = overlap.Overlap(self.ddp) if ddp_config and ddp_config.overlap_grad_reduce else None
 
     def _unserved_change(self) -> str | None:
         if any(parameter.requires_grad for parameter in self._without_buffers):
@@ -142,26 +154,31 @@ class Schedule:
                 shapes.see(microbatch.scope, output)
             return output, lambda total: (total.sum(), no_count, None)
 
-        overlaps = training and self.ddp[0].ddp_config.overlap_grad_reduce
-        no_sync = [replica.no_sync for replica in self.ddp] if overlaps else [None]
+        overlapping = self._overlap if training else None
+        if overlapping is not None:
+            overlapping.begin_step(slots, has_fillers=counts[self.world.rank.dp] < slots)
+        no_sync = [replica.no_sync for replica in self.ddp] if overlapping else [None]
         for stage in self.stages:
             stage.config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
-            stage.config.finalize_model_grads_func = functools.partial(_reduce_gradients, self._tied)
+            stage.config.finalize_model_grads_func = functools.partial(_reduce_gradients, self._tied, overlapping)
             stage.config.variable_seq_lengths = shapes.fixed is None
         length, rows = shapes.fixed or (1, 1)
         try:
-            get_forward_backward_func()(
-                forward_step_func=forward_step,
-                data_iterator=[iter(queue) for queue in prepared.by_chunk],
-                model=self.ddp if training else self.stages,
-                num_microbatches=slots,
-                seq_length=length,
-                micro_batch_size=rows,
-                forward_only=not training,
-            )
+            with told_by_the_hosts(self.world):
+                get_forward_backward_func()(
+                    forward_step_func=forward_step,
+                    data_iterator=[iter(queue) for queue in prepared.by_chunk],
+                    model=self.ddp if training else self.stages,
+                    num_microbatches=slots,
+                    seq_length=length,
+                    micro_batch_size=rows,
+                    forward_only=not training,
+                )
         finally:
             for stage in self.stages:
                 stage.config.variable_seq_lengths, stage.config.finalize_model_grads_func = True, None
+        if overlapping is not None and overlapping.came_too_late:
+            prepared.scopes[0].refusal = LayoutError(overlap.LATE_GRADIENT)
 
     @torch.no_grad()
     def _run_frozen(self, model: Frozen, prepared: Prepared, counts: list[int], fillers: list[StageFiller]) -> None:
@@ -178,12 +195,29 @@ class Schedule:
             scope.running = None
 
 
+def _replica_of(stage: Stage, config: DistributedDataParallelConfig) -> DistributedDataParallel:
+    """An earlier replica of the same chunk, as from an earlier fit, still has hooks that would take the gradients."""
+    if (earlier := _replicas.get(stage.module)) is not None and (alive := earlier()) is not None:
+        alive.param_to_bucket_group.clear()
+    replica = DistributedDataParallel(stage.config, config, stage)
+    _replicas[stage.module] = weakref.ref(replica)
+    return replica
+
+
 def _gradient_for_the_update(parameter: nn.Parameter) -> Tensor | None:
     stepped = getattr(parameter, "main_param", parameter)
     return getattr(parameter, "main_grad", None) if stepped is None or stepped.grad is None else stepped.grad
 
 
-def _reduce_gradients(tied: TiedEmbedding | None, chunks: list[nn.Module], _count: Tensor, **options: object) -> None:
+def _reduce_gradients(
+    tied: TiedEmbedding | None,
+    overlapping: overlap.Overlap | None,
+    chunks: list[nn.Module],
+    _count: Tensor,
+    **options: object,
+) -> None:
+    if overlapping is not None:
+        overlapping.end_backward()
     with compat.without_own_embedding_sum() if tied else nullcontext():
         # Given a count, megatron-core would read it on the host, and it takes whole numbers only.
         finalize_model_grads(chunks, None, **options)

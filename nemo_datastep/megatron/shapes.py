@@ -1,16 +1,51 @@
-"""Spare the stages telling each other their shapes, for which the host waits, in a step whose shapes all agree."""
+"""How a stage learns the shape of what it is sent: from the other's host, or not at all where all shapes agree."""
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
+from unittest.mock import patch
+
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor
 
 from nemo_datastep import live
 from nemo_datastep.errors import LayoutError
+from nemo_datastep.feed.world import World
 from nemo_datastep.megatron.adapt import ASKED_VARIABLE
 from nemo_datastep.megatron.chunks import Chunk, has_standalone_mtp
 from nemo_datastep.running.microbatches import Prepared
 
 Shape = tuple[int, int]  # the length before the cut, and the rows that the model sees
+
+# With two stages the next one is also the previous one, so messages are told apart by their direction.
+_FORWARD, _BACKWARD = 1, 2
+_AXES = 3
+
+
+def told_by_the_hosts(world: World) -> AbstractContextManager[object]:
+    """megatron-core sends shapes through the GPUs, so the host waits for its device in every microbatch.
+
+    This takes the place of a private method, which is the same from 0.15 to 0.21.
+    """
+
+    def exchange(
+        link: P2PCommunicator, to_next: Tensor | None, to_previous: Tensor | None, from_previous: bool, from_next: bool
+    ) -> tuple[list[int], list[int]]:
+        sent = [
+            world.send_numbers(tensor.shape, process, direction)
+            for tensor, process, direction in (
+                (to_next, link.next_rank, _FORWARD),
+                (to_previous, link.prev_rank, _BACKWARD),
+            )
+            if tensor is not None
+        ]
+        of_previous = world.receive_numbers(_AXES, link.prev_rank, _FORWARD) if from_previous else []
+        of_next = world.receive_numbers(_AXES, link.next_rank, _BACKWARD) if from_next else []
+        for sending in sent:
+            sending.wait()
+        return of_previous, of_next
+
+    return patch.object(P2PCommunicator, "_communicate_shapes", exchange)
 
 
 class PipelineShapes:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,15 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories, is_main_replica
+from megatron.core.dist_checkpointing.mapping import (
+    ShardedTensor,
+    ShardedTensorFactory,
+    apply_factories,
+    is_main_replica,
+)
 from megatron.core.dist_checkpointing.optimizer import get_param_id_to_sharded_param_map, make_sharded_optimizer_tensor
+from megatron.core.dist_checkpointing.strategies.fully_parallel import FullyParallelSaveStrategyWrapper
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistSaveShardedStrategy
 from torch import Tensor
 from torch.distributed.checkpoint import Metadata
 
@@ -21,6 +30,7 @@ from nemo_datastep.feed.world import World, on_every_rank
 from nemo_datastep.megatron import compat
 from nemo_datastep.megatron.chunks import Chunk, sharded_state
 from nemo_datastep.megatron.optimizer import Part, Updater
+from nemo_datastep.megatron.state import dp_cp_group
 
 _MASTER = "fp32_param"
 _OPTIMIZER_PREFIX = "optimizer.state."
@@ -29,6 +39,7 @@ _CONFIG_SETTINGS = ("num_attention_heads", "num_query_groups", "normalization")
 _MODEL_SETTINGS = ("position_embedding_type", "rotary_base")
 
 Common = dict[str, Any]
+Pair = tuple[Part, ShardedTensor]
 
 
 def check_names(chunks: list[Chunk], world: World) -> None:
@@ -88,14 +99,13 @@ def save(directory: Path, chunks: list[Chunk], updater: Updater | None, world: W
         members = zip(*world.gather(_members(updater, shards["model"])), strict=True)
         common["members"] = [sorted(set().union(*of_ranks)) for of_ranks in members]
         shards["optimizer"] = {}
+        writers = _writers(updater.parts)
         for number, (part, shard) in enumerate(_with_shards(updater, shards["model"])):
-            state = (
-                {} if part.stepped is None else {_MASTER: part.stepped, **updater.optimizer.state.get(part.stepped, {})}
-            )
-            tensors = {name: _whole(part, state.get(name)) for name in _names(part, common)}
-            shards["optimizer"] |= _optimizer_shards(number, shard, tensors)
+            shards["optimizer"] |= _state_to_write(number, part, shard, writers[number], updater, common)
+    # Replicas share the writing, since a rank holds all that it writes on its host.
+    strategy = FullyParallelSaveStrategyWrapper(TorchDistSaveShardedStrategy("torch_dist", 1), dp_cp_group())
     with compat.saving_in_this_process():
-        dist_checkpointing.save(shards, str(directory))
+        dist_checkpointing.save(shards, str(directory), strategy)
     return common
 
 
@@ -135,17 +145,41 @@ def _names(part: Part, common: Common) -> list[str]:
     return [name for name in common["groups"][part.group]["tensors"] if name != _MASTER or part.has_master]
 
 
-def _whole(part: Part, own: Tensor | None) -> Tensor:
-    """Slices are joined on the host of the first rank that has the parameter, which is the one that writes it."""
-    if part.among is None and own is not None:
-        return own.detach()
-    whole = torch.zeros_like(part.parameter, dtype=torch.float32)
-    if own is not None:
-        part.own(whole).copy_(own.detach())
+def _writers(parts: list[Part]) -> list[int]:
+    """For each, the rank on which its slices are joined, among those that have them. All get about as many bytes."""
+    loads: dict[dist.ProcessGroup | None, list[int]] = {}
+    writers = []
+    for part in parts:
+        load = loads.setdefault(part.among, [0] * (part.among.size() if part.among else 1))
+        writers.append(load.index(min(load)))
+        load[writers[-1]] += part.parameter.numel()
+    return writers
+
+
+def _state_to_write(
+    number: int, part: Part, shard: ShardedTensor, writer: int, updater: Updater, common: Common
+) -> dict[str, Any]:
+    """A parameter's state on this rank. One that is sliced is offered by its writer alone."""
+    own = {} if part.stepped is None else {_MASTER: part.stepped, **updater.optimizer.state.get(part.stepped, {})}
     if part.among is None:
-        return whole
-    dist.reduce(whole, dist.get_global_rank(part.among, 0), group=part.among)
-    return whole.cpu() if part.among.rank() == 0 else torch.zeros((), device="cpu").expand(whole.shape)
+        tensors = {name: own[name].detach() if name in own else _zeros(part) for name in _names(part, common)}
+        return _optimizer_shards(number, shard, tensors)
+
+    tensors = {}
+    for name in _names(part, common):
+        whole = _zeros(part)
+        if name in own:
+            part.own(whole).copy_(own[name].detach())
+        dist.reduce(whole, dist.get_global_rank(part.among, writer), group=part.among)
+        if part.among.rank() == writer:
+            tensors[name] = whole.cpu()
+    # The last place of a replica's id is its DP rank, and megatron-core writes only replica 0.
+    as_first = (*shard.replica_id[:-1], 0) if isinstance(shard.replica_id, tuple) else 0
+    return _optimizer_shards(number, dataclasses.replace(shard, replica_id=as_first), tensors)
+
+
+def _zeros(part: Part) -> Tensor:
+    return torch.zeros_like(part.parameter, dtype=torch.float32)
 
 
 def _on_host(value: object) -> object:
@@ -167,27 +201,41 @@ def load_optimizer(directory: Path, chunks: list[Chunk], updater: Updater, commo
     with world.together():  # Formats before 3 do not name the groups' members.
         check_groups(common.get("members", [[]] * len(groups)), _members(updater, _model_shards(chunks)))
     pairs = [pair for pair in _with_shards(updater, _model_shards(chunks)) if pair[0].stepped is not None]
-    wanted: dict[str, Any] = {}
-    for number, (part, shard) in enumerate(pairs):
-        empty = {name: torch.zeros_like(part.parameter, dtype=torch.float32) for name in _names(part, common)}
-        wanted |= _optimizer_shards(number, shard, empty)
-    # A rank asks only for the parameters that it has a slice of, which need not be the rank that wrote them.
-    loaded = dist_checkpointing.load({"optimizer": wanted}, str(directory), validate_access_integrity=False)
     state = optimizer.state_dict()
     for saved, live in zip(groups, state["param_groups"], strict=True):
         live.update({name: _beside(value, live.get(name)) for name, value in saved["settings"].items()})
     ids = {id(p): i for i, p in enumerate(p for group in optimizer.param_groups for p in group["params"])}
+    states: dict[Tensor | None, dict[str, Any]] = {part.stepped: {} for part, _ in pairs}
+    # Loading needs room for a second copy of the masters, and of the tensors that megatron-core joins from pieces. So
+    # one kind of tensor is loaded at a time, and those go first, while there is room.
+    moments = sorted({name for group in groups for name in group["tensors"]} - {_MASTER})
+    for name, is_joined in itertools.product((_MASTER, *moments), (True, False)):
+        having_it = [(part, shard) for part, shard in pairs if name in _names(part, common)]
+        some = [(part, shard) for part, shard in having_it if isinstance(shard, ShardedTensorFactory) == is_joined]
+        _load_tensors(directory, name, some, states)
+
+    for part, _ in pairs:
+        scalars = {name: v.clone() if isinstance(v, Tensor) else v for name, v in groups[part.group]["scalars"].items()}
+        if own := states[part.stepped] | scalars:
+            state["state"][ids[id(part.stepped)]] = own
+    optimizer.load_state_dict(state)
+
+
+def _load_tensors(directory: Path, name: str, pairs: list[Pair], states: dict[Tensor | None, dict[str, Any]]) -> None:
+    """Put this rank's part of each parameter's tensor `name` into `states`, or into the master. All ranks must call."""
+    wanted: dict[str, Any] = {}
+    for number, (part, shard) in enumerate(pairs):
+        wanted |= _optimizer_shards(number, shard, {name: _zeros(part)})
+    # A rank asks only for the parameters that it has a slice of, which need not be the rank that wrote them.
+    loaded = dist_checkpointing.load({"optimizer": wanted}, str(directory), validate_access_integrity=False)
+    del wanted
     for number, (part, _) in enumerate(pairs):
         assert part.stepped is not None
-        tensors = {name: part.own(loaded["optimizer"].pop(f"{number}.{name}")) for name in _names(part, common)}
-        if _MASTER in tensors:
-            part.stepped.detach().copy_(tensors.pop(_MASTER))
-        if part.span is not None:  # or each slice would keep its whole tensor alive
-            tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-        scalars = {name: v.clone() if isinstance(v, Tensor) else v for name, v in groups[part.group]["scalars"].items()}
-        if tensors or scalars:
-            state["state"][ids[id(part.stepped)]] = tensors | scalars
-    optimizer.load_state_dict(state)
+        own = part.own(loaded["optimizer"].pop(f"{number}.{name}"))
+        if name == _MASTER:
+            part.stepped.detach().copy_(own)
+        else:  # A slice would keep its whole tensor alive.
+            states[part.stepped][name] = own if part.span is None else own.clone()
 
 
 def _beside(value: object, live: object) -> object:
@@ -198,7 +246,7 @@ def _model_shards(chunks: list[Chunk]) -> dict[str, Any]:
     return {str(number): sharded_state(chunk) for number, chunk in enumerate(chunks)}
 
 
-def _with_shards(updater: Updater, model: dict[str, Any]) -> list[tuple[Part, ShardedTensor]]:
+def _with_shards(updater: Updater, model: dict[str, Any]) -> list[Pair]:
     shards = get_param_id_to_sharded_param_map(model, [part.parameter for part in updater.parts])
     return [(part, shards[number]) for number, part in enumerate(updater.parts)]
 

@@ -24,6 +24,7 @@ from nemo_datastep.running.loss import no_loss
 from nemo_datastep.running.microbatches import DataStepFn, Forward, Microbatch, Prepared, prepare
 from nemo_datastep.step import tree
 from nemo_datastep.step.data_step import is_pure
+from nemo_datastep.step.host import to_device
 from nemo_datastep.step.own_move import runs_users_code
 from nemo_datastep.step.share import refuse
 
@@ -127,7 +128,7 @@ class Runner:
             except BatchError as error:  # the earlier stages wait for a gradient
                 refuse(str(error))
                 return no_loss(output)
-            sums.extend((total.detach(), torch.as_tensor(count).detach()))
+            sums.extend(to_device(torch.as_tensor(part).detach(), self.device) for part in (total, count))
             return total
 
         if opened.any_borrows:
@@ -195,12 +196,11 @@ class Runner:
     def _sum_up(self, sums: list[Tensor], refusal: Exception | None, flag: bool, outputs: list[object]) -> Outcome:
         """One sum on the device carries the loss, and all that is known only after the schedule."""
         training = torch.is_grad_enabled()
-        totals = torch.zeros(5, dtype=torch.float64, device=self.device)
+        totals = to_device(torch.tensor([0, 0, 0, refusal is not None, flag], dtype=torch.float64), self.device)
         if sums and not self.world.rank.tp:  # TP peers hold the same loss
             totals[:2] = torch.stack([part.to(totals).reshape(()) for part in sums]).view(-1, 2).sum(0)
         if training:
             totals[2] = self._norm(self.backend.gradients())
-        totals[3], totals[4] = refusal is not None, flag
         dist.all_reduce(totals)
         _, count, norm, is_refused, flag = totals.tolist()
         if is_refused:

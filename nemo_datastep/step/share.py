@@ -291,7 +291,12 @@ class Share:
             return None if labels is None else given
         if self.targets.shifted or self._is_cut:  # then there is an objection
             return labels
-        return moved_left(labels, self.part.rows, IGNORE_INDEX)
+        part = self.part
+        if part.layout is None:
+            return moved_left(labels, part.rows, IGNORE_INDEX)
+        # The step has padded the documents without cutting them, as for sequence parallelism.
+        has_next = moved_left(torch.ones(part.rows.shape, dtype=torch.bool), part.rows, False)
+        return labels.roll(-1, 1).masked_fill(to_device(~part.cut(has_next, False), labels.device), IGNORE_INDEX)
 
     def weights(self, labels: Tensor | None) -> Tensor | None:
         """What each position's loss weighs. Labels of -100 weigh nothing."""

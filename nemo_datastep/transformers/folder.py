@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from nemo_datastep.transformers.stopping import stop_at_the_end_of_a_turn
 
 CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
 _DRAFT = ".saving"
+_MOST_FILE_BYTES = 2**30
 # All that a model needs beside its weights, by exact names, since a save replaces them. No code is among it.
 _SETTINGS_BY_NAME = (
     *(CONFIG, "generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json"),
@@ -100,6 +101,16 @@ def check_finite(tensors: dict[str, torch.Tensor]) -> None:
             raise ValueError(f"{name} is not finite as {values.dtype}, so the model is not saved.")
 
 
+def bytes_of_a_file(total: int) -> int:
+    """A save holds one file's tensors at a time."""
+    return min(_MOST_FILE_BYTES, total // 8)
+
+
+def write_index(folder: Path, files: dict[str, str], total: int) -> None:
+    """`files` has the file of each tensor, and `total` is the bytes of them all."""
+    (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}))
+
+
 def weight_files(folder: Path) -> list[Path]:
     if (folder / SINGLE).is_file():
         return [folder / SINGLE]
@@ -115,9 +126,9 @@ class Stored(NamedTuple):
     dtype: torch.dtype
 
 
-def stored_tensors(folder: Path) -> dict[str, Stored]:
+def stored_tensors(files: Iterable[Path]) -> dict[str, Stored]:
     stored = {}
-    for path in weight_files(folder):
+    for path in files:
         try:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118

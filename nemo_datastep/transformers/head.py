@@ -18,6 +18,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.utils._pytree import tree_map_only
 
 from nemo_datastep.head import Head, Positions, head_loss
+from nemo_datastep.head.watchers import is_watched, output_is_watched
 from nemo_datastep.running import fsdp_internals
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class _Hooks:
         head = model.get_output_embeddings()
         name = next((name for name, child in model.named_children() if child is head), None)
         if positions is not None and name is not None:
-            stand_in = _StandIn(head, positions, may_defer=_is_plain(head) and not _rounds_its_output(model))
+            stand_in = _StandIn(head, positions, _may_defer(model, head))
             self._replaced = name, stand_in
             vars(model)[name] = stand_in  # That hides the submodule from `self.lm_head`, and from nothing else.
 
@@ -61,12 +62,10 @@ class _Hooks:
         return dataclasses.replace(output, loss=stand_in.loss(logits.recipe), logits=None)
 
 
-def _is_plain(head: nn.Module) -> bool:
-    """Whether it is a bare linear layer, and no hook but FSDP2's expects logits. torch has no public list of hooks."""
+def _may_defer(model: nn.Module, head: nn.Module) -> bool:
     is_linear = type(head).forward is nn.Linear.forward and "forward" not in vars(head)
-    own_hooks = 2 if isinstance(head, FSDPModule) else 0
-    is_watched = len(head._forward_pre_hooks) + len(head._forward_hooks) > own_hooks
-    return is_linear and not is_watched and not _rounds_its_output(head)
+    is_seen = is_watched(head) or output_is_watched(model)
+    return is_linear and not is_seen and not _rounds_its_output(head) and not _rounds_its_output(model)
 
 
 def _rounds_its_output(module: nn.Module) -> bool:

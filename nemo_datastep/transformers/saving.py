@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import copy
 import fnmatch
+import itertools
 import os
+import re
+import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.tensor import DTensor
 
 from nemo_datastep import live
 from nemo_datastep.checkpoints.files import plain_name
@@ -23,11 +28,13 @@ from nemo_datastep.transformers.origin import origin_of
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+_FEWEST_BYTES_OF_A_PART = 2**22  # so that a tiny model is one file
+
 
 def save_sharded(model: PreTrainedModel, folder: str | os.PathLike[str], dtype: torch.dtype | None = None) -> None:
     """Write the model, with its source's tokenizer and settings, as a folder that transformers loads.
 
-    All ranks must call, and rank 0 holds the whole model on the host meanwhile. Nothing is downloaded.
+    All ranks must call, and the first holds one file's tensors at a time. Nothing is downloaded.
 
     Args:
         model: a causal language model of transformers, sharded or not.
@@ -54,16 +61,67 @@ def save_sharded(model: PreTrainedModel, folder: str | os.PathLike[str], dtype: 
     dtypes = _parameter_dtypes(model, origin.compute_dtypes, dtype)
     empty = _empty_like(model, dtype or _main_dtype(model, dtypes))
     _check_loadable(model, empty)
-    weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
     tied = _parameter_names(model, with_tied=True) - _parameter_names(model, with_tied=False)
+    shards = {
+        name: value
+        for name, value in get_model_state_dict(model).items()
+        if name not in tied and isinstance(value, Tensor)
+    }
+    dtypes = {name: dtypes.get(name, value.dtype) for name, value in shards.items()}
+    sizes = {name: value.numel() * dtypes[name].itemsize for name, value in shards.items()}
+    parts = _in_parts(sizes, max(folders.bytes_of_a_file(sum(sizes.values())), _FEWEST_BYTES_OF_A_PART))
+
+    files: dict[str, str] = {}
     with folders.replacing(Path(folder), origin.settings, world) as draft:
+        for number, names in enumerate(parts):
+            whole = {name: _on_the_first_rank(shards[name], dtypes[name], world) for name in names}
+            with world.together():
+                if world.is_first:
+                    file = (
+                        folders.SINGLE if len(parts) == 1 else f"model-{number + 1:05}-of-{len(parts):05}.safetensors"
+                    )
+                    files |= dict.fromkeys(_write_part(empty, whole, draft / file), file)
+            del whole
         if world.is_first:
-            kept = {name: value for name, value in weights.items() if name not in tied and isinstance(value, Tensor)}
-            cast = {name: value.to(dtypes.get(name, value.dtype)) for name, value in kept.items()}
-            folders.check_finite(cast)
-            empty.save_pretrained(draft, state_dict=cast)
+            if len(parts) > 1:
+                folders.write_index(draft, files, sum(sizes.values()))
             # Not through save_pretrained, which refuses settings that from_pretrained has taken.
             model.generation_config.to_json_file(draft / GENERATION_CONFIG)
+
+
+def _in_parts(sizes: dict[str, int], least_bytes: int) -> list[list[str]]:
+    """A layer's tensors stay in one part, since transformers may join some of them as it writes."""
+    parts: list[list[str]] = [[]]
+    for _, names in itertools.groupby(sizes, _layer_of):
+        if sum(sizes[name] for name in parts[-1]) >= least_bytes:
+            parts.append([])
+        parts[-1].extend(names)
+    return parts
+
+
+def _layer_of(name: str) -> str:
+    """Such as "model.layers.3.". A tensor outside the layers stands for itself."""
+    numbered = re.match(r".*?\.\d+\.", name)
+    return numbered[0] if numbered else name
+
+
+def _on_the_first_rank(tensor: Tensor, dtype: torch.dtype, world: World) -> Tensor:
+    """All ranks must call, and the others get an empty tensor."""
+    cast = tensor.detach().to(dtype)
+    whole = cast.full_tensor() if isinstance(cast, DTensor) else cast
+    return whole.cpu() if world.is_first else torch.empty(0)
+
+
+def _write_part(empty: PreTrainedModel, tensors: dict[str, Tensor], path: Path) -> list[str]:
+    """Through transformers, which gives them the names and shapes of the family's files. Returns those names."""
+    from nemo_datastep.transformers import folder as folders
+
+    folders.check_finite(tensors)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        empty.save_pretrained(scratch, state_dict=tensors, max_shard_size=sys.maxsize)
+        Path(scratch, folders.SINGLE).replace(path)
+        Path(scratch, folders.CONFIG).replace(path.with_name(folders.CONFIG))
+    return list(folders.stored_tensors([path]))
 
 
 def _parameter_dtypes(

@@ -2,13 +2,14 @@
 
 import contextlib
 import ctypes
+import os
 import warnings
 from types import SimpleNamespace
 
 import torch
 from torch._dynamo import trace_rules
 
-GPUS = 2
+GPUS = int(os.environ.get("NEMO_DATASTEP_EMULATED_GPUS", "2"))
 DEVICE = torch.device("cuda", 0)
 SYNC_DEBUG_MODES = ("default", "warn", "error")
 PROPERTIES = SimpleNamespace(name="emulated", major=9, minor=0, total_memory=80 * 2**30, multi_processor_count=132)

@@ -9,7 +9,6 @@ from batches import cut, gpt_batch, ids
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from models import assert_same_shards, microbatch, shards, tiny_gpt
 from processes import alone, on_ranks
 
@@ -23,6 +22,7 @@ from nemo_datastep import (
     packed_seq_params,
     presets,
 )
+from nemo_datastep.feed.world import World
 from nemo_datastep.megatron import (
     ContextParallelAttention,
     gpt_forward_step,
@@ -153,9 +153,7 @@ STEPS = [[8, 8], [8, 8], [8, 12], [7, 7], [12, 12], [8]]
 
 
 def exchanges(layout, settings):
-    told = patch.object(
-        P2PCommunicator, "_communicate_shapes", autospec=True, side_effect=P2PCommunicator._communicate_shapes
-    )
+    told = patch.object(World, "send_numbers", autospec=True, side_effect=World.send_numbers)
     with parallel_run(**layout, cuda=False), told as spy:
         model, results = MegatronParallel(tiny_gpt(**settings)), []
         for lengths in STEPS:
