@@ -19,7 +19,7 @@ from benchmarks.timing import table
 from nemo_datastep import FSDP2Strategy, MegatronStrategy, PackedLoader
 
 ROOT = Path(__file__).parent.parent
-SHRINK, RANKS, MICROBATCHES = 16, 8, 2
+SHRINK, RANKS, MICROBATCHES, DOCUMENTS = 16, 8, 2, 4
 VOCABULARY, TOKENS = 128256 // SHRINK, 8192 // SHRINK
 
 
@@ -29,8 +29,8 @@ def write_model(folder):
         intermediate_size=14336 // SHRINK,
         vocab_size=VOCABULARY,
         num_hidden_layers=32,
-        num_attention_heads=32,
-        num_key_value_heads=8,
+        num_attention_heads=4,  # Fewer and wider heads take the same bytes, and are quicker to emulate.
+        num_key_value_heads=1,
     )
     transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
 
@@ -40,7 +40,9 @@ def peak_gib(script, folder):
     sys.path.insert(0, str(ROOT / "examples"))
     module = __import__(script).FineTuning(folder, 1e-5, recompute=True)
     strategy = FSDP2Strategy(dp=RANKS) if "fsdp" in script else MegatronStrategy(dp=RANKS, distributed_optimizer=True)
-    rows = torch.randint(VOCABULARY, (RANKS * MICROBATCHES, TOKENS), generator=torch.Generator().manual_seed(0))
+    rows = torch.randint(
+        VOCABULARY, (RANKS * MICROBATCHES * DOCUMENTS, TOKENS // DOCUMENTS), generator=torch.Generator().manual_seed(0)
+    )
     loader = PackedLoader(
         [{"input_ids": ids, "labels": ids} for ids in rows], max_tokens=TOKENS, samples_per_step=len(rows)
     )
