@@ -70,6 +70,7 @@ _WITHOUT_EFFECT = (
 _FIXED = (
     *("window_size", "window_attn_skip_freq", "rotary_interleaved", "no_rope_freq", "num_moe_experts", "add_qkv_bias"),
     *("layernorm_zero_centered_gamma", "apply_residual_connection_post_layernorm", "mtp_num_layers"),
+    *("glu_linear_offset", "activation_func_clamp_value", "activation_func_tanh_clamp_scale"),
 )
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # the others change with the length
 

@@ -103,7 +103,7 @@ def check_finite(tensors: dict[str, torch.Tensor]) -> None:
 
 def bytes_of_a_file(total: int) -> int:
     """A save holds one file's tensors at a time."""
-    return min(_MOST_FILE_BYTES, total // 8)
+    return min(_MOST_FILE_BYTES, total // 16)
 
 
 def write_index(folder: Path, files: dict[str, str], total: int) -> None:

@@ -17,12 +17,13 @@ def install():
     assert "torch" not in sys.modules, "torch was imported before the emulated device was installed"
     library = ctypes.CDLL(str(built_library()), ctypes.RTLD_GLOBAL)
 
-    from emulated_cuda import flash, nccl, products, runtime
+    from emulated_cuda import flash, nccl, norms, products, runtime
 
     library.register_operators()
     runtime.install(library)
     nccl.install()
     flash.install()
+    norms.install()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns that these kernels are replaced.
         products.install()
