@@ -74,7 +74,8 @@ class _ChunkedLoss(torch.autograd.Function):
         inputs = _Inputs(hidden, weight, bias)
         ctx.save_for_backward(*inputs)
         ctx.positions, ctx.head, ctx.of_the_sum = positions, head, None
-        if trains and positions.weights is not None:
+        # In fp16 they would underflow without that factor, which holds the loss scale.
+        if trains and positions.weights is not None and hidden.dtype is not torch.float16:
             ctx.of_the_sum = _zero_gradients(inputs, ctx.needs_input_grad)
         losses = _run_chunks(inputs, positions, head, positions.weights, ctx.of_the_sum)
         return losses if positions.weights is None else (losses * positions.weights).sum()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from nemo_datastep.errors import BatchError
 from nemo_datastep.step.host import on_host, to_device
 from nemo_datastep.step.share import Share, refuse
 
@@ -31,6 +32,8 @@ class Positions:
     def select(self, values: Tensor) -> Tensor:
         """From [B, S, width] to [positions, width]."""
         rows = values.flatten(0, 1)
+        if len(rows) != self.slots:
+            raise BatchError(f"'labels' are {list(self.shape)}, and the model has run on {list(values.shape[:2])}.")
         return rows if len(self.index) == self.slots else rows.index_select(0, self.index)
 
     def spread(self, losses: Tensor) -> Tensor:

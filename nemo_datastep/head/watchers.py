@@ -12,7 +12,8 @@ def output_is_watched(module: nn.Module) -> bool:
 
 
 def is_watched(module: nn.Module) -> bool:
-    return output_is_watched(module) or not all(map(_is_known, module._forward_pre_hooks.values()))
+    others = (module._forward_pre_hooks, module._backward_pre_hooks, module._backward_hooks)
+    return output_is_watched(module) or not all(_is_known(hook) for hooks in others for hook in hooks.values())
 
 
 def _is_known(hook: object) -> bool:

@@ -13,17 +13,17 @@ from nemo_datastep import live
 from nemo_datastep.errors import BatchError, LayoutError
 from nemo_datastep.head import positions_of
 from nemo_datastep.megatron import head, masks
-from nemo_datastep.megatron.chunks import running_chunk
+from nemo_datastep.megatron.chunks import Chunk, running_chunk
 from nemo_datastep.running.loss import masked_sum
 from nemo_datastep.step.host import on_host
 from nemo_datastep.step.packed_params import params_for
 from nemo_datastep.step.rows import Rows
 from nemo_datastep.step.share import Share, refuse
 
+Output = Tensor | tuple[Tensor, Tensor]
 
-def gpt_forward_step(
-    model: nn.Module, batch: Mapping[str, Any], *, per_token: bool = False
-) -> Tensor | tuple[Tensor, Tensor]:
+
+def gpt_forward_step(model: nn.Module, batch: Mapping[str, Any], *, per_token: bool = False) -> Output:
     """Run one chunk of a `GPTModel` on a Megatron or Hugging Face batch, dense or packed.
 
     Before the last stage it returns activations. On the last it returns per-token losses, or logits if
@@ -59,8 +59,13 @@ def gpt_forward_step(
         output = chunk(**arguments)
         return output.reshape(rows, -1, *output.shape[2:]) if chunk.post_process and packed else output
 
+    return _losses(chunk, arguments, share, weights, per_token)
+
+
+def _losses(chunk: Chunk, arguments: dict[str, Any], share: Share, weights: Tensor, per_token: bool) -> Output:
+    """Run the last stage, through our head where that serves."""
     is_summed = not per_token and not share.targets.shifted
-    if head.has_a_plain_head(chunk) and not part.fault and share.has_constant_weights:
+    if head.has_a_plain_head(chunk) and not share.part.fault and share.has_constant_weights:
         head.add_hooks(chunk)
         # Losses that are returned unweighted may yet get other weights than the batch's.
         positions = positions_of(share, chunk.vocab_size, only_trained=per_token or is_summed, summed=is_summed)
@@ -69,7 +74,7 @@ def gpt_forward_step(
             return output, weights.float().sum()
         losses = positions.spread(output)
     else:
-        losses = chunk(**arguments).reshape(rows, -1)
+        losses = chunk(**arguments).reshape(share.tensors.shape or weights.shape)
     if per_token:
         return losses.masked_fill(weights == 0, 0) * weights
     return masked_sum(losses, weights) if is_summed else losses

@@ -117,22 +117,22 @@ class Updater:
 
     def clip(self, most: float) -> None:
         """By the norm of the whole model, in which every value counts once."""
-        stepped = [
-            (p.parameter, p.stepped.grad) for p in self.parts if p.stepped is not None and p.stepped.grad is not None
-        ]
-        counted = [
-            (p, own) for p, own in stepped if param_is_not_shared(p) and param_is_not_tensor_parallel_duplicate(p)
-        ]
+        gradients = {
+            part.parameter: part.stepped.grad
+            for part in self.parts
+            if part.stepped is not None and part.stepped.grad is not None
+        }
+        counted = [one for one in gradients if param_is_not_shared(one) and param_is_not_tensor_parallel_duplicate(one)]
         # Not megatron-core's own clipping, which without Apex reads each tensor's norm on the host.
         squares = []
         for is_dense, group in state.groups_of_a_whole_model(self.is_distributed):
-            gradients = [gradient for p, gradient in counted if is_dense in (None, getattr(p, "allreduce", True))]
-            square = get_total_norm(gradients).square() if gradients else torch.zeros((), device=self._device)
+            of_the_kind = [gradients[one] for one in counted if is_dense in (None, getattr(one, "allreduce", True))]
+            square = get_total_norm(of_the_kind).square() if of_the_kind else torch.zeros((), device=self._device)
             dist.all_reduce(square, group=group)
             squares.append(square)
-        factor = (most / (torch.stack(squares).sum().sqrt() + _CLIPPING_EPSILON)).clamp(max=1.0)
-        if stepped:
-            torch._foreach_mul_([gradient for _, gradient in stepped], factor)
+        norm = torch.stack(squares).sum().sqrt()
+        if gradients:
+            torch._foreach_mul_(list(gradients.values()), (most / (norm + _CLIPPING_EPSILON)).clamp(max=1.0))
 
     @torch.no_grad()
     def step(self) -> None:

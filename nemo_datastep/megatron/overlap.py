@@ -37,7 +37,10 @@ def _is_a_dense_gpt(chunk: Chunk) -> bool:
 
 
 class Overlap:
-    """It takes over the buckets of replicas that have `overlap_grad_reduce`."""
+    """It takes over the buckets of replicas that have `overlap_grad_reduce`.
+
+    The schedule calls `begin_step` and `end_backward` in each step, and then refuses the step if `came_too_late`.
+    """
 
     def __init__(self, replicas: Sequence[DistributedDataParallel]) -> None:
         # The backward pass ends in the last chunk first, and a chunk lists its buckets from the last layer on.
@@ -51,7 +54,9 @@ class Overlap:
         self._waiting: deque[Any] = deque()
         self._all_gradients: Counter[nn.Parameter] = Counter()
         self._last_gradients: set[nn.Parameter] = set()
-        self._is_regular: bool | None = None  # It is unknown until a step has run.
+        # Whether each weight has so far got one gradient in each microbatch. It is `None` until a step has shown it.
+        self._is_regular: bool | None = None
+        self._has_fillers = False
         self._may_begin_early = False
         self._microbatches = 0
         self.came_too_late = False
@@ -60,14 +65,14 @@ class Overlap:
         self._waiting = deque(self._buckets)
         self._all_gradients.clear()
         self._last_gradients.clear()
-        self._microbatches = 0 if has_fillers else microbatches
+        self._microbatches, self._has_fillers = microbatches, has_fillers
         self._may_begin_early = bool(self._is_regular) and not has_fillers
         self.came_too_late = False
 
     def end_backward(self) -> None:
         while self._waiting:
             self._waiting.popleft().start_grad_sync()
-        if self._microbatches:
+        if not self._has_fillers:
             # A recomputed layer has a backward pass of its own, so a weight that is used twice gets two gradients.
             has_one_each = set(self._all_gradients.values()) <= {self._microbatches}
             self._is_regular = has_one_each and self._is_regular is not False

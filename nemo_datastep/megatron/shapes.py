@@ -31,14 +31,11 @@ def told_by_the_hosts(world: World) -> AbstractContextManager[object]:
     def exchange(
         link: P2PCommunicator, to_next: Tensor | None, to_previous: Tensor | None, from_previous: bool, from_next: bool
     ) -> tuple[list[int], list[int]]:
-        sent = [
-            world.send_numbers(tensor.shape, process, direction)
-            for tensor, process, direction in (
-                (to_next, link.next_rank, _FORWARD),
-                (to_previous, link.prev_rank, _BACKWARD),
-            )
-            if tensor is not None
-        ]
+        sent = []
+        if to_next is not None:
+            sent.append(world.send_numbers(to_next.shape, link.next_rank, _FORWARD))
+        if to_previous is not None:
+            sent.append(world.send_numbers(to_previous.shape, link.prev_rank, _BACKWARD))
         of_previous = world.receive_numbers(_AXES, link.prev_rank, _FORWARD) if from_previous else []
         of_next = world.receive_numbers(_AXES, link.next_rank, _BACKWARD) if from_next else []
         for sending in sent:

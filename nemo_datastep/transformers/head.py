@@ -3,6 +3,8 @@
 Models do different things to their logits: Granite scales them, Gemma caps them. So while a model runs, a stand-in
 takes its head's place and returns logits without values, which note what is done to them. The loss is then computed
 before the model's call ends, where FSDP2 has the weights at hand and sees the result.
+
+Only the operations in `_ELEMENTWISE` are noted. At any other, the real logits are computed, and used from then on.
 """
 
 from __future__ import annotations
@@ -59,6 +61,8 @@ class _Hooks:
         logits = getattr(output, "logits", None)  # After an error there is no output.
         if not isinstance(logits, _DeferredLogits):
             return None
+        if logits.computed is not None:
+            return dataclasses.replace(output, logits=logits.computed)
         return dataclasses.replace(output, loss=stand_in.loss(logits.recipe), logits=None)
 
 
@@ -88,6 +92,7 @@ class _Recipe:
 
 class _DeferredLogits(Tensor):
     recipe: _Recipe
+    computed: Tensor | None = None  # It is kept, since the model may change it in place.
 
     @classmethod
     def of(cls, recipe: _Recipe) -> _DeferredLogits:
@@ -99,15 +104,18 @@ class _DeferredLogits(Tensor):
     def __torch_function__(cls, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         logits, *others = args or [None]
         has_plain_arguments = not kwargs and all(isinstance(other, (int, float, torch.dtype)) for other in others)
-        if isinstance(logits, cls) and has_plain_arguments and function.__name__ in _ELEMENTWISE:
+        is_deferred = isinstance(logits, cls) and logits.computed is None
+        if is_deferred and has_plain_arguments and function.__name__ in _ELEMENTWISE:
             steps = *logits.recipe.steps, lambda values: function(values, *others)
             return cls.of(dataclasses.replace(logits.recipe, steps=steps))
         # The model does something else with them, so it gets the real ones after all.
-        args, kwargs = tree_map_only(cls, cls._computed, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls._compute, (args, kwargs or {}))
         return function(*args, **kwargs)
 
-    def _computed(self) -> Tensor:
-        return self.recipe.finish(self.recipe.head(self.recipe.hidden[None]))
+    def _compute(self) -> Tensor:
+        if self.computed is None:
+            self.computed = self.recipe.finish(self.recipe.head(self.recipe.hidden[None]))
+        return self.computed
 
 
 class _StandIn:
@@ -119,7 +127,9 @@ class _StandIn:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         selected = self._positions.select(hidden)
-        return _DeferredLogits.of(_Recipe(self._head, selected)) if self._may_defer else self._head(selected[None])
+        if self._may_defer and not torch.compiler.is_compiling():  # It cannot trace logits without values.
+            return _DeferredLogits.of(_Recipe(self._head, selected))
+        return self._head(selected[None])
 
     def loss(self, recipe: _Recipe) -> Tensor:
         """Through a call of the head, around which FSDP2 gathers the weight if the head is sharded by itself."""

@@ -51,6 +51,11 @@ def load_sharded(
         )
         if missing := sorted(report["missing_keys"]):
             raise LayoutError(f"{name_or_folder} lacks {len(missing)} of the model's tensors, such as '{missing[0]}'.")
+        if getattr(model.config, "tie_word_embeddings", False) and _has_a_head_of_its_own(model):
+            raise LayoutError(
+                f"The config of {name_or_folder} has tie_word_embeddings, but its head differs from its embedding. "
+                "Set it to false."
+            )
         if not isinstance(model, FSDPModule):
             log.warning("transformers cannot read shards of %s, so this rank has read all of it.", name_or_folder)
             _shard(model, mesh)
@@ -77,8 +82,12 @@ def _shard(model: PreTrainedModel, mesh: DeviceMesh) -> None:
         if type(module).__name__ in layer_classes:
             shard(module)
     # The root's weights stay gathered through the whole step, and these two are the largest.
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if head is not None and head.weight is not embedding.weight:
-        shard(embedding)
-        shard(head, reshard_after_forward=False)  # The backward pass begins with it.
+    if _has_a_head_of_its_own(model):
+        shard(model.get_input_embeddings())
+        shard(model.get_output_embeddings(), reshard_after_forward=False)  # The backward pass begins with it.
     shard(model)
+
+
+def _has_a_head_of_its_own(model: PreTrainedModel) -> bool:
+    head = model.get_output_embeddings()
+    return head is not None and head.weight is not model.get_input_embeddings().weight

@@ -62,31 +62,34 @@ def save_sharded(model: PreTrainedModel, folder: str | os.PathLike[str], dtype: 
     empty = _empty_like(model, dtype or _main_dtype(model, dtypes))
     _check_loadable(model, empty)
     tied = _parameter_names(model, with_tied=True) - _parameter_names(model, with_tied=False)
-    shards = {
-        name: value
-        for name, value in get_model_state_dict(model).items()
-        if name not in tied and isinstance(value, Tensor)
-    }
+    state = get_model_state_dict(model)
+    shards = {name: value for name, value in state.items() if name not in tied and isinstance(value, Tensor)}
     dtypes = {name: dtypes.get(name, value.dtype) for name, value in shards.items()}
-    sizes = {name: value.numel() * dtypes[name].itemsize for name, value in shards.items()}
-    parts = _in_parts(sizes, max(folders.bytes_of_a_file(sum(sizes.values())), _FEWEST_BYTES_OF_A_PART))
-
-    files: dict[str, str] = {}
     with folders.replacing(Path(folder), origin.settings, world) as draft:
-        for number, names in enumerate(parts):
-            whole = {name: _on_the_first_rank(shards[name], dtypes[name], world) for name in names}
-            with world.together():
-                if world.is_first:
-                    file = (
-                        folders.SINGLE if len(parts) == 1 else f"model-{number + 1:05}-of-{len(parts):05}.safetensors"
-                    )
-                    files |= dict.fromkeys(_write_part(empty, whole, draft / file), file)
-            del whole
+        _write_weights(empty, shards, dtypes, draft, world)
         if world.is_first:
-            if len(parts) > 1:
-                folders.write_index(draft, files, sum(sizes.values()))
             # Not through save_pretrained, which refuses settings that from_pretrained has taken.
             model.generation_config.to_json_file(draft / GENERATION_CONFIG)
+
+
+def _write_weights(
+    empty: PreTrainedModel, shards: dict[str, Tensor], dtypes: dict[str, torch.dtype], draft: Path, world: World
+) -> None:
+    from nemo_datastep.transformers import folder as folders
+
+    sizes = {name: value.numel() * dtypes[name].itemsize for name, value in shards.items()}
+    total = sum(sizes.values())
+    parts = _in_parts(sizes, max(folders.bytes_of_a_file(total), _FEWEST_BYTES_OF_A_PART))
+    files: dict[str, str] = {}
+    for number, names in enumerate(parts, 1):
+        file = folders.SINGLE if len(parts) == 1 else f"model-{number:05}-of-{len(parts):05}.safetensors"
+        whole = {name: _on_the_first_rank(shards[name], dtypes[name], world) for name in names}
+        with world.together():
+            if world.is_first:
+                files |= dict.fromkeys(_write_part(empty, whole, draft / file), file)
+        del whole  # Or it would still be held while the next part is gathered.
+    if world.is_first and len(parts) > 1:
+        folders.write_index(draft, files, total)
 
 
 def _in_parts(sizes: dict[str, int], least_bytes: int) -> list[list[str]]:

@@ -79,18 +79,22 @@ def with_a_hook(model):
     model.lm_head.register_forward_hook(lambda _, __, logits: logits.flip(-1))
 
 
-def with_a_slice(model):
-    """Its forward pass does something to the logits that depends on their column."""
+def with_a_backward_hook(model):
+    model.lm_head.register_full_backward_pre_hook(lambda _, gradients: (gradients[0].flip(-1),))
+
+
+def with_a_column_changed_in_place(model):
     forward = model.forward
 
-    def favouring_the_first_tokens(*args, labels=None, num_items_in_batch=None, **kwargs):
+    def favouring_the_first_token(*args, labels=None, num_items_in_batch=None, **kwargs):
         output = forward(*args, **kwargs)
-        output.logits = output.logits * 2 - torch.arange(67) / 10
+        output.logits = output.logits * 2
+        output.logits[..., 0] = 5
         if labels is not None:
             output.loss = model.loss_function(output.logits, labels, 67, num_items_in_batch)
         return output
 
-    model.forward = favouring_the_first_tokens
+    model.forward = favouring_the_first_token
 
 
 HEADS = {
@@ -101,7 +105,8 @@ HEADS = {
     "capped": ("Gemma2", {"final_logit_softcapping": 1.5, "attn_logit_softcapping": None, "head_dim": 8}, None),
     "biased": ("Phi", {}, None),
     "hooked": ("Llama", {}, with_a_hook),
-    "changed by column": ("Llama", {}, with_a_slice),
+    "changed by column": ("Llama", {}, with_a_column_changed_in_place),
+    "hooked in backward": ("Llama", {}, with_a_backward_hook),
 }
 
 
@@ -121,6 +126,13 @@ def test_a_model_of_transformers_gets_its_own_loss_and_a_plain_head_holds_no_row
     assert logits.most_rows == (count if change else -(-row()["input_ids"].numel() // 16))
 
 
+def test_a_compiled_model_gets_its_loss():
+    model = torch.compile(use_packed_attention(random_model(num_hidden_layers=1)), backend="eager")
+    total, count = causal_lm_step(model, row())
+    total.backward()
+    assert (total / count).item() == pytest.approx(mean_loss(random_model(num_hidden_layers=1)).item(), abs=1e-5)
+
+
 def test_weights_that_are_learned_get_their_gradient():
     model, ids = use_packed_attention(random_model()), torch.tensor([[3, 4, 5]])
     weights = torch.ones(1, 3, requires_grad=True)
@@ -133,6 +145,8 @@ def test_a_label_outside_the_vocabulary_is_refused_and_an_error_leaves_the_model
     model, ids = use_packed_attention(random_model()), torch.tensor([[3, 4, 5]])
     with pytest.raises(BatchError, match="holds 67, and the vocabulary has 67"):
         causal_lm_step(model, {"input_ids": ids, "labels": ids + 62})
+    with pytest.raises(BatchError, match=r"'labels' are \[1, 2\], and the model has run on \[1, 3\]"):
+        causal_lm_step(model, {"tokens": ids, "labels": ids[:, 1:]})
     with pytest.raises(IndexError):
         causal_lm_step(model, {"input_ids": ids + 99, "labels": ids})
     assert type(model.lm_head) is torch.nn.Linear

@@ -109,13 +109,15 @@ def test_other_sources_load_too(kind):
         assert_trains_like(load_sharded("model", mesh), reference)
 
 
-@three_ranks.test("lacks 1 of the model's tensors", "damaged or incomplete", "model.norm.weight")
+@three_ranks.test("lacks 1 of the model's tensors", "damaged or incomplete", "model.norm.weight", "head differs")
 def test_a_bad_source_is_refused_on_every_rank(message):
     def write():
         random_model().save_pretrained("model")
         tensors, path = tensors_in("model"), Path("model/model.safetensors")
         if "damaged" in message:
             path.write_bytes(path.read_bytes()[:-9])
+        elif "differs" in message:
+            random_model(tie_word_embeddings=True).config.save_pretrained("model")
         elif "lacks" in message:
             save_file({name: one.clone() for name, one in tensors.items() if name != "model.norm.weight"}, path)
         else:  # The first ranks' slices have the right shape.
