@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 
-class SwiGLU(nn.Module):
-    def forward(self, both: Tensor) -> Tensor:
-        """`both` holds the gate, and then the values, along its last axis."""
-        return _KeepingOnlyItsInput.apply(both)
+def swiglu(both: Tensor) -> Tensor:
+    """`both` holds the gate, and then the values, along its last axis."""
+    return _KeepingOnlyItsInput.apply(both)
 
 
 class _KeepingOnlyItsInput(torch.autograd.Function):

@@ -23,7 +23,7 @@ from nemo_datastep.megatron import state
 from nemo_datastep.megatron.attention import gpt_layer_spec
 from nemo_datastep.megatron.chunks import UNEVEN_STAGES, Chunk, ModelChunks, running_rank, transformer_config
 from nemo_datastep.megatron.families import EMBEDDING, HEAD, Architecture
-from nemo_datastep.megatron.gate import SwiGLU
+from nemo_datastep.megatron.gate import swiglu
 from nemo_datastep.megatron.head import hide_padding
 from nemo_datastep.megatron.norm import RMSNorm
 from nemo_datastep.megatron.slices import Slice, slices_of
@@ -176,7 +176,7 @@ def _fit(chunk: Chunk, architecture: Architecture, tp_rank: int) -> None:
     if not chunk.config.bias_activation_fusion:
         chunk.config.use_te_activation_func = True  # The MLP then leaves all of its gating to `activation_func`.
         for layer in chunk.decoder.layers:
-            layer.mlp.activation_func = SwiGLU()
+            layer.mlp.activation_func = swiglu
     if (frequencies := architecture.scaled_rope()[0]) is not None:
         chunk.rotary_pos_emb.inv_freq = frequencies.to(chunk.rotary_pos_emb.inv_freq)
     if chunk.pre_process and (pad := architecture.config.pad_token_id) is not None:
