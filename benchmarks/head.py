@@ -1,6 +1,6 @@
 """A step of a small model with a large vocabulary: its peak beside the row's logits, and its time."""
 
-import functools
+import statistics
 import tempfile
 
 import torch
@@ -8,7 +8,7 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 
 from benchmarks.memory import largest_of_ranks, peak_of
-from benchmarks.timing import interleaved, ratio, spread, table
+from benchmarks.timing import interleaved, ratio, table
 from nemo_datastep import MegatronParallel, use_mesh
 from nemo_datastep.fsdp import FSDP2Parallel
 from nemo_datastep.megatron import load_pretrained, parallel_run
@@ -35,19 +35,16 @@ def keep_whole_logits(head):
 
 def compare(name, ours, whole, batch):
     steps = {"ours": lambda _: ours(iter([batch])), "whole": lambda _: whole(iter([batch]))}
-    torch.testing.assert_close(steps["ours"](None), steps["whole"](None))
-    peaks = [f"{peak_of(functools.partial(step, None)) / LOGITS_BYTES:.2f}" for step in steps.values()]
-    times = interleaved(steps, lambda _: None, 5, warm_up=0)
-    return (
-        name,
-        *peaks,
-        spread(times["ours"], 1e3),
-        spread(times["whole"], 1e3),
-        f"{ratio(times['whole'], times['ours']):.2f}",
-    )
+    losses = []
+    peaks = [peak_of(lambda step=step: losses.append(step(None))) / LOGITS_BYTES for step in steps.values()]
+    torch.testing.assert_close(*losses)
+    times = interleaved(steps, lambda _: None, 3, warm_up=0)
+    seconds = [f"{statistics.median(own):.2f}" for own in times.values()]
+    return name, *(f"{peak:.2f}" for peak in peaks), *seconds, f"{ratio(times['whole'], times['ours']):.2f}"
 
 
 def measure(folder):
+    transformers.logging.disable_progress_bar()
     with parallel_run(cuda=False):
         ours, whole = (MegatronParallel(load_pretrained(folder)) for _ in range(2))
         keep_whole_logits(whole.chunks[0].output_layer)
@@ -72,5 +69,5 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=4)).save_pretrained(folder)
         rows = largest_of_ranks(1, measure, folder)
-    headings = ["Step", "Peak, of the row's logits", "With whole logits", "ms", "With whole logits", "Times ours"]
+    headings = ["Step", "Peak, of the row's logits", "With whole logits", "Seconds", "With whole logits", "Times ours"]
     table("The head", headings, rows)

@@ -31,9 +31,11 @@ def is_safe(chunks: Sequence[Chunk]) -> bool:
 
 
 def _is_a_dense_gpt(chunk: Chunk) -> bool:
+    if type(chunk) is not GPTModel:
+        return False
     config = chunk.config
     delays_gradients = config.defer_embedding_wgrad_compute or getattr(config, "delay_wgrad_compute", False)
-    return type(chunk) is GPTModel and not (config.num_moe_experts or config.mtp_num_layers or delays_gradients)
+    return not (config.num_moe_experts or config.mtp_num_layers or delays_gradients)
 
 
 class Overlap:

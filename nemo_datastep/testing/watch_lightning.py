@@ -29,6 +29,7 @@ def install(request: Request, finish: Finish, on_trainer: Callable[[], None]) ->
     for package in PACKAGES:
         register_post_import_hook(lambda pl: _Watch(pl, request, finish, on_trainer), package)
     wrap_on_import("nemo_datastep.megatron.pretrained", "load_pretrained", _load_no_weights)
+    wrap_on_import("nemo_datastep.transformers.loading", "load_sharded", _load_no_weights)
 
 
 class _Watch:
