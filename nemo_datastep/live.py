@@ -41,6 +41,7 @@ class Scope:
     defers: ranks will compare their `refusal` after the schedule, so it need not be raised inside.
     is_filler: it stands in for a batch that the rank lacks, and must count for nothing.
     outputs: of the frozen models, on the last stage.
+    offered_sum: an `OfferedSum`, from the forward step to the loss.
     """
 
     rank: Rank
@@ -50,6 +51,7 @@ class Scope:
     defers: bool = False
     is_filler: bool = False
     outputs: dict[object, object] = field(default_factory=dict)
+    offered_sum: Any = None
     refusal: Exception | None = None
 
 

@@ -6,6 +6,7 @@ nor logits that the model scales or caps.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -37,6 +38,13 @@ class Head:
     vocabulary: int | None = None
 
 
+class Losses(NamedTuple):
+    """`total` is the weighted sum of `each`, and 0 for positions without weights. Its gradient is the cheaper one."""
+
+    each: Tensor
+    total: Tensor
+
+
 class _Inputs(NamedTuple):
     hidden: Tensor
     weight: Tensor
@@ -51,14 +59,11 @@ class _Gradients(NamedTuple):
     bias: Tensor | None
 
 
-def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, positions: Positions, head: Head) -> Tensor:
-    """The loss of each position or, if they have weights, the weighted sum.
-
-    `hidden` is [positions, width]. Under TP, its gradient is this rank's part, which the caller must add up.
-    """
+def head_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, positions: Positions, head: Head) -> Losses:
+    """`hidden` is [positions, width]. Under TP, its gradient is this rank's part, which the caller must add up."""
     hidden, weight = as_autocast_would(hidden), as_autocast_would(weight)
     bias = None if bias is None else as_autocast_would(bias)
-    return _ChunkedLoss.apply(hidden, weight, bias, positions, head, torch.is_grad_enabled())
+    return Losses(*_ChunkedLoss.apply(hidden, weight, bias, positions, head, torch.is_grad_enabled()))
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -70,30 +75,35 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, positions: Positions, head: Head, trains: bool
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         inputs = _Inputs(hidden, weight, bias)
         ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)  # So an output that is not used is known by its `None`.
         ctx.positions, ctx.head, ctx.of_the_sum = positions, head, None
         # In fp16 they would underflow without that factor, which holds the loss scale.
         if trains and positions.weights is not None and hidden.dtype is not torch.float16:
             ctx.of_the_sum = _zero_gradients(inputs, ctx.needs_input_grad)
-        losses = _run_chunks(inputs, positions, head, positions.weights, ctx.of_the_sum)
-        return losses if positions.weights is None else (losses * positions.weights).sum()
+        factors = None if positions.weights is None else positions.weights[: positions.trained]
+        losses = _run_chunks(inputs, positions, head, factors, ctx.of_the_sum)
+        return losses, losses.new_zeros(()) if factors is None else (losses[: len(factors)] * factors).sum()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, of_output: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, of_each: Tensor | None, of_total: Tensor | None) -> tuple[Tensor | None, ...]:
         gradients, ctx.of_the_sum = ctx.of_the_sum, None  # They are changed in place, and so serve only once.
-        if gradients is not None:
+        if gradients is not None and of_each is None and of_total is not None:
             for gradient in gradients:
                 if gradient is not None:
-                    gradient.mul_(of_output)
-        else:
-            inputs, weights = _Inputs(*ctx.saved_tensors), ctx.positions.weights
-            gradients = _zero_gradients(inputs, ctx.needs_input_grad)
-            _run_chunks(
-                inputs, ctx.positions, ctx.head, of_output if weights is None else of_output * weights, gradients
-            )
+                    gradient.mul_(of_total)
+            return *gradients, None, None, None
+
+        del gradients
+        inputs, positions = _Inputs(*ctx.saved_tensors), ctx.positions
+        factors = torch.zeros_like(positions.labels, dtype=torch.float32) if of_each is None else of_each
+        if of_total is not None and positions.weights is not None:
+            factors = factors + of_total * positions.weights
+        gradients = _zero_gradients(inputs, ctx.needs_input_grad)
+        _run_chunks(inputs, positions, ctx.head, factors, gradients)
         return *gradients, None, None, None
 
 
@@ -105,20 +115,25 @@ def _zero_gradients(inputs: _Inputs, are_wanted: tuple[bool, ...]) -> _Gradients
 def _run_chunks(
     inputs: _Inputs, positions: Positions, head: Head, factors: Tensor | None, gradients: _Gradients | None
 ) -> Tensor:
-    """Returns the losses. If `gradients` are given, it fills them with those of the sum of losses times `factors`."""
+    """Returns the losses. If `gradients` are given, it fills them with those of the sum of losses times `factors`.
+
+    Positions past the end of `factors` get no gradient.
+    """
     hidden, weight, bias = inputs
     size = max(-(-positions.slots // _MOST_CHUNKS), _FEWEST_LOGITS_IN_A_CHUNK // len(weight), 1)
     losses = hidden.new_empty(len(hidden), dtype=torch.promote_types(hidden.dtype, torch.float32))
     room = hidden.new_empty(min(size, len(hidden)), len(weight))  # One buffer serves all chunks.
+    with_gradient = 0 if gradients is None or factors is None else len(factors)
+    bounds = [*range(0, with_gradient, size), *range(with_gradient, len(hidden), size), len(hidden)]
     with torch.autocast(hidden.device.type, enabled=False):
-        for start in range(0, len(hidden), size):
-            rows = slice(start, start + size)
-            logits = torch.mm(hidden[rows], weight.T, out=room[: len(losses[rows])])
+        for start, stop in itertools.pairwise(bounds):
+            rows = slice(start, stop)
+            logits = torch.mm(hidden[rows], weight.T, out=room[: stop - start])
             if bias is not None:
                 logits += bias
-            own_factors = None if gradients is None or factors is None else factors[rows]
+            own_factors = factors[rows] if factors is not None and start < with_gradient else None
             losses[rows] = _replace_by_gradient(logits, positions.labels[rows], head, own_factors)
-            if gradients is not None:
+            if gradients is not None and own_factors is not None:
                 _add_gradients(gradients, logits, inputs, rows)
     return losses
 

@@ -17,13 +17,15 @@ class Positions:
     """shape: of the rank's labels, [B, S].
     index: the positions among those B x S slots.
     labels: each position's target.
-    weights: what each weighs, if only the weighted sum of the losses is wanted.
+    weights: what each weighs, if their weighted sum is wanted.
+    trained: how many weigh something. They come first.
     """
 
     shape: tuple[int, ...]
     index: Tensor
     labels: Tensor
     weights: Tensor | None
+    trained: int
 
     @property
     def slots(self) -> int:
@@ -34,7 +36,7 @@ class Positions:
         rows = values.flatten(0, 1)
         if len(rows) != self.slots:
             raise BatchError(f"'labels' are {list(self.shape)}, and the model has run on {list(values.shape[:2])}.")
-        return rows if len(self.index) == self.slots else rows.index_select(0, self.index)
+        return rows if self.trained == self.slots else rows.index_select(0, self.index)
 
     def spread(self, losses: Tensor) -> Tensor:
         """From [positions] to [B, S], with 0 in all other slots."""
@@ -51,10 +53,12 @@ def positions_of(share: Share, vocabulary: int, *, only_trained: bool, summed: b
     if (is_trained & ~is_token).any():
         refuse(f"'labels' holds {targets[is_trained & ~is_token][0]}, and the vocabulary has {vocabulary} tokens.")
 
-    index = np.flatnonzero(is_token & is_trained if only_trained else is_token)
+    trained = np.flatnonzero(is_token & is_trained)
+    index = trained if only_trained else np.concatenate([trained, np.flatnonzero(is_token & ~is_trained)])
     return Positions(
         shape=tuple(labels.shape),
         index=to_device(index, share.device),
         labels=to_device(targets[index], share.device),
         weights=to_device(weights[index].astype(np.float32), share.device) if summed else None,
+        trained=len(trained),
     )

@@ -14,7 +14,7 @@ from nemo_datastep.errors import BatchError, LayoutError
 from nemo_datastep.head import positions_of
 from nemo_datastep.megatron import head, masks
 from nemo_datastep.megatron.chunks import Chunk, running_chunk
-from nemo_datastep.running.loss import masked_sum
+from nemo_datastep.running.loss import masked_sum, offer_sum
 from nemo_datastep.step.host import on_host
 from nemo_datastep.step.packed_params import params_for
 from nemo_datastep.step.rows import Rows
@@ -68,11 +68,13 @@ def _losses(chunk: Chunk, arguments: dict[str, Any], share: Share, weights: Tens
     if head.has_a_plain_head(chunk) and not share.part.fault and share.has_constant_weights:
         head.add_hooks(chunk)
         # Losses that are returned unweighted may yet get other weights than the batch's.
-        positions = positions_of(share, chunk.vocab_size, only_trained=per_token or is_summed, summed=is_summed)
+        positions = positions_of(share, chunk.vocab_size, only_trained=per_token or is_summed, summed=not per_token)
         output = chunk(**arguments, **{head.POSITIONS: positions})
         if is_summed:
-            return output, weights.float().sum()
-        losses = positions.spread(output)
+            return output.total, weights.float().sum()
+        losses = positions.spread(output.each)
+        if not per_token:
+            offer_sum(losses, output.total, share)
     else:
         losses = chunk(**arguments).reshape(share.tensors.shape or weights.shape)
     if per_token:

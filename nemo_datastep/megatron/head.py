@@ -10,12 +10,12 @@ from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
-from nemo_datastep.head import Head, Positions, head_loss
+from nemo_datastep.head import Head, Losses, Positions, head_loss
 from nemo_datastep.head.watchers import is_watched, output_is_watched
 from nemo_datastep.megatron import compat
 from nemo_datastep.megatron.chunks import Chunk
 
-# A call with this argument returns the positions' loss. It is an argument, so that a filler repeats it with the rest.
+# A call with this argument returns the positions' `Losses`. As an argument, a filler repeats it with the rest.
 POSITIONS = "loss_positions"
 _HOOKS = "_hooks_for_the_head"
 
@@ -57,7 +57,7 @@ class _Hooks:
             chunk.post_process = False
         return args, kwargs
 
-    def after(self, chunk: Chunk, _: object, hidden: Tensor | None) -> Tensor | None:
+    def after(self, chunk: Chunk, _: object, hidden: Tensor | None) -> Losses | None:
         positions, self._positions = self._positions, None
         if positions is None:
             return None
@@ -65,7 +65,7 @@ class _Hooks:
         return None if hidden is None else _loss(chunk, hidden, positions)  # It is `None` after an error.
 
 
-def _loss(chunk: Chunk, hidden: Tensor, positions: Positions) -> Tensor:
+def _loss(chunk: Chunk, hidden: Tensor, positions: Positions) -> Losses:
     layer = chunk.output_layer
     # Either way, the backward pass adds up the TP ranks' parts of the gradient.
     if layer.sequence_parallel:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from nemo_datastep import live
 from nemo_datastep.errors import BatchError
 from nemo_datastep.step import tree
+from nemo_datastep.step.host import version
 from nemo_datastep.step.keys import loss_keys
 from nemo_datastep.step.share import Share
 
@@ -27,6 +30,27 @@ def no_loss(output: object) -> Tensor:
     tensors = [value for value in tree.leaves(output).values() if isinstance(value, Tensor)]
     zero = torch.zeros((), device=live.current_rank().device, requires_grad=torch.is_grad_enabled())
     return sum((tensor.flatten()[:0].sum().to(zero.device) for tensor in tensors), zero.clone())
+
+
+@dataclass(frozen=True)
+class OfferedSum:
+    """`total` is the sum of `losses` under `weights`, which lie on the host. Its gradient is worked out already."""
+
+    losses: Tensor
+    version: int
+    weights: Tensor
+    total: Tensor
+
+    def serves(self, output: Tensor, share: Share) -> bool:
+        if output is not self.losses or version(output) != self.version or not share.has_constant_weights:
+            return False
+        return torch.equal(share.targets_on_the_host()[1], self.weights)
+
+
+def offer_sum(losses: Tensor, total: Tensor, share: Share) -> None:
+    """`token_loss` takes `total`, if the step returns these losses as they are and the batch's weights stay."""
+    if (scope := live.current_scope()) is not None:
+        scope.offered_sum = OfferedSum(losses, version(losses), share.targets_on_the_host()[1], total)
 
 
 def token_loss(output: object, batch: object) -> tuple[Tensor, Tensor]:
@@ -51,4 +75,9 @@ def token_loss(output: object, batch: object) -> tuple[Tensor, Tensor]:
         if output.ndim > 2:
             raise BatchError(f"The last stage gave {list(output.shape)}, which looks like logits. {_HOW}")
         weights = torch.ones_like(output)
+    scope = live.current_scope()
+    if scope is not None and scope.offered_sum is not None:
+        offered, scope.offered_sum = scope.offered_sum, None
+        if offered.serves(output, share):
+            return offered.total, weights.float().sum()
     return masked_sum(output, weights)

@@ -135,7 +135,12 @@ class _StandIn:
         """Through a call of the head, around which FSDP2 gathers the weight if the head is sharded by itself."""
         layer = cast(nn.Linear, self._head)
         head = Head(recipe.finish if recipe.steps else None)
-        vars(layer)["forward"] = lambda hidden: head_loss(hidden, layer.weight, layer.bias, self._positions, head)
+
+        def forward(hidden: Tensor) -> Tensor:
+            losses = head_loss(hidden, layer.weight, layer.bias, self._positions, head)
+            return losses.each if self._positions.weights is None else losses.total
+
+        vars(layer)["forward"] = forward
         try:
             return layer(recipe.hidden)
         finally:

@@ -39,14 +39,15 @@ def test_losses_and_gradients_are_those_of_whole_logits(count, finish, summed, h
     weight.requires_grad_(not is_frozen)
     bias = bias if has_bias else None
     labels, weights = torch.randint(9 - padding, (count,)), torch.rand(count)
+    weights[(trained := 2 * count // 3) :] = 0
     logits = (finish or torch.clone)(F.linear(hidden, weight, bias))[:, : 9 - padding]
     expected = 3 * (F.cross_entropy(logits, labels, reduction="none") * weights).sum()
 
-    positions = Positions((1, 40), torch.arange(count), labels, weights if summed else None)
+    positions = Positions((1, 40), torch.arange(count), labels, weights if summed else None, trained)
     inputs = [tensor for tensor in (hidden, weight, bias) if tensor is not None and tensor.requires_grad]
     with in_small_chunks():
         output = head_loss(hidden, weight, bias, positions, Head(finish, vocabulary=9 - padding))
-        found = 3 * (output if summed else (output * weights).sum())
+        found = 3 * (output.total if summed else (output.each * weights).sum())
         first, second = (torch.autograd.grad(found, inputs, retain_graph=True) for _ in range(2))
     torch.testing.assert_close(found, expected)
     for gradients in (first, second):
@@ -208,6 +209,32 @@ def test_unweighted_losses_are_megatrons_own_also_where_nothing_is_trained():
         torch.testing.assert_close(gpt_forward_step(chunk, batch, per_token=True), expected * batch["loss_mask"])
         chunk.output_layer.register_forward_hook(lambda _, __, output: (output[0] * 0, None))
         torch.testing.assert_close(gpt_forward_step(chunk, batch), torch.full_like(expected, 64).log())
+
+
+def doubled(losses, _):
+    return losses.mul_(2)
+
+
+def with_other_weights(losses, batch):
+    batch["loss_mask"].fill_(1)
+    return losses
+
+
+EDITS = {"none": lambda losses, _: losses, "doubled": doubled, "other weights": with_other_weights}
+
+
+@two_ranks.test(*EDITS)
+def test_unweighted_losses_are_computed_once_unless_they_or_their_weights_change(edit):
+    def gradients(is_plain):
+        chunks = tiny_gpt(num_layers=1)
+        if is_plain:
+            chunks[0].output_layer.register_forward_hook(lambda *_: None)
+        model = MegatronParallel(chunks, forward_step=lambda *args: EDITS[edit](gpt_forward_step(*args), args[1]))
+        return model(iter([microbatch(2)])), [parameter.grad for parameter in model.parameters()]
+
+    with parallel_run(tp=2, cuda=False), patch.object(loss, "_run_chunks", wraps=loss._run_chunks) as passes:
+        torch.testing.assert_close(gradients(is_plain=False), gradients(is_plain=True))
+    assert passes.call_count == (1 if edit == "none" else 2)
 
 
 @two_ranks.test()
