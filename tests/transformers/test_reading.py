@@ -264,7 +264,7 @@ def test_splits_and_subsets_that_a_folder_declares_are_not_merged(tmp_path, mode
     (tmp_path / "json/README.md").write_text(card % (splits, ""))
     with pytest.raises(BatchError, match=r"holds the subsets \['a', 'b'\]"):
         read_samples("json", model)
-    (tmp_path / "json/README.md").write_text(card % (splits, ", default: true"))
+    (tmp_path / "json/README.md").write_text(card % (splits, ", default: true"), "utf-8-sig", newline="\r\n")
     assert trained(tokenizer, *read_samples("json", model)) == ["<s>b</s>"]
     (tmp_path / "json/README.md").write_text("---\ntitle: a: b\n---\n")
     assert len(read_samples("json", model)) == 2

@@ -141,7 +141,8 @@ def _patterns_in_the_card(folder: Path) -> dict[str, list[str]]:
     from huggingface_hub import DatasetCard
 
     try:
-        subsets = [dict(subset) for subset in DatasetCard.load(folder / "README.md").data.get("configs")]
+        card = DatasetCard((folder / "README.md").read_text(encoding="utf-8-sig", errors="replace"))
+        subsets = [dict(subset) for subset in card.data.get("configs")]
     except Exception:  # There is no README, or none with such a declaration. The parser of YAML has its own errors.
         return {}
     defaults = [subset for subset in subsets if subset.get("default") or subset.get("config_name") == "default"]
