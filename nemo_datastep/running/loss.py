@@ -44,6 +44,8 @@ class OfferedSum:
     def serves(self, output: Tensor, share: Share) -> bool:
         if output is not self.losses or version(output) != self.version or not share.has_constant_weights:
             return False
+        if output._backward_hooks or output.retains_grad:  # No gradient would pass through it. torch lists no hooks.
+            return False
         return torch.equal(share.targets_on_the_host()[1], self.weights)
 
 
